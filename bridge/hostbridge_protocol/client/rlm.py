@@ -1,0 +1,174 @@
+"""`rlm`: sub-agents and plain model calls."""
+
+import asyncio
+import types
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from .. import contexts, values
+from ..errors import HostError
+from . import answers
+from .requests import Client
+
+_INLINE_BYTES = 1 << 16
+
+
+class Child:
+    """A sub-agent. Pass it wherever a child is named; `await child.result()` gives its answer."""
+
+    def __init__(self, client: Client, facts: dict[str, Any], output_schema: Any = None) -> None:
+        self._client = client
+        self._output_schema = output_schema
+        self.rlm_child_id: str = facts["rlm_child_id"]
+        self.name: str = facts["name"]
+        self.session_dir: str = facts["session_dir"]
+        self.model: str = facts["model"]
+        self.status: str = facts["status"]  # as last heard from the host
+
+    async def result(self, timeout: float | None = None) -> Any:
+        """Wait for the answer. A timeout leaves the child working; the stop button cancels it."""
+        try:
+            answer = await self._client.host_request("rlm.result", {"target": self}, timeout)
+        except asyncio.CancelledError:
+            if self._client.transport.interrupted():
+                await asyncio.shield(self.cancel())
+            raise
+        self.status = "completed"
+        return answers.typed(answer, self._output_schema)
+
+    async def cancel(self) -> None:
+        """Stop the child and everything below it."""
+        self.status = (await self._client.host_request("rlm.cancel", {"target": self}))["status"]
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, str] | None:
+        from ..views.agents import agent_bundle
+
+        try:
+            return agent_bundle(self._client.host_request_sync("rlm.inspect", {"target": self}, 10))
+        except HostError:
+            return None
+
+    def __host_value__(self) -> str:
+        return self.rlm_child_id
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Child) and other.rlm_child_id == self.rlm_child_id
+
+    def __hash__(self) -> int:
+        return hash(self.rlm_child_id)
+
+    def __repr__(self) -> str:
+        return f"Child(name={self.name!r}, model={self.model!r}, status={self.status!r})"
+
+
+class Rlm(types.ModuleType):
+    """Sub-agents and model calls. `rlm(...)` is short for `rlm.run(...)`."""
+
+    HostError = HostError
+    Child = Child
+
+    def __init__(self, client: Client) -> None:
+        super().__init__("rlm", type(self).__doc__)
+        self._client = client
+        self._last_upload: tuple[str | bytes, asyncio.Task[str]] | None = None
+        self.host_request = client.host_request
+        self.host_request_sync = client.host_request_sync
+
+    async def run(self, prompt: str, *, context: Any = None, output_schema: Any = None, **options: Any) -> Any:
+        """Start a sub-agent and return its Child as soon as the host has admitted it.
+
+        `context` (text, bytes, JSON, a Path or a DataFrame) becomes a variable in the child's runtime.
+        `output_schema` is a JSON Schema or a pydantic model. Options: name, model, runtime, thinking.
+        """
+        kwargs = {**_options(output_schema, options), **await self._context(context)}
+        facts = await self.host_request("rlm.run", {"prompt": prompt, "kwargs": kwargs})
+        return Child(self._client, facts, output_schema)
+
+    __call__ = run
+
+    async def ask(self, prompt: str, *, context: Any = None, output_schema: Any = None, **options: Any) -> Any:
+        """Start a sub-agent as `run` does, and wait for its answer. Cancelling the wait cancels it."""
+        kwargs = {**_options(output_schema, options), **await self._context(context)}
+        answer = await self.host_request("rlm.ask", {"prompt": prompt, "kwargs": kwargs})
+        return answers.typed(answer, output_schema)
+
+    async def map(
+        self,
+        prompt: str,
+        contexts: Iterable[Any],
+        *,
+        output_schema: Any = None,
+        return_exceptions: bool = False,
+        **options: Any,
+    ) -> list[Any]:
+        """Ask one sub-agent per context, all at once, and return the answers in order.
+
+        Every item runs to its end. If any failed, one HostError follows whose `.results` holds each
+        value or error; with `return_exceptions=True` that list is returned.
+        """
+        if isinstance(contexts, str | bytes | dict):
+            raise TypeError(f"contexts must be a list with one item per child, not a {type(contexts).__name__}")
+        items = [await self._context(context) for context in contexts]
+        payload = {"prompt": prompt, "items": items, "kwargs": _options(output_schema, options)}
+        return answers.batch(await self.host_request("rlm.map", payload), return_exceptions, output_schema)
+
+    async def llm(self, prompt: str | Iterable[str], *, return_exceptions: bool = False, **options: Any) -> Any:
+        """One plain model call, with no runtime. A list of prompts gives a list, and fails as `map` does.
+
+        Options: model, system, thinking.
+        """
+        prompts = [prompt] if isinstance(prompt, str) else list(prompt)
+        replies = await self.host_request("rlm.llm", {"prompts": prompts, **options})
+        if not isinstance(prompt, str):
+            return answers.batch(replies, return_exceptions)
+        (outcome,) = answers.batch(replies, return_exceptions=True)
+        if isinstance(outcome, HostError) and not return_exceptions:
+            raise outcome
+        return outcome
+
+    async def find_models(self, query: str = "", limit: int | None = None) -> Any:
+        """The models that `model=` accepts in this session, narrowed to names that contain `query`."""
+        return (await self.host_request("rlm.find_models", {"query": query, "limit": limit}))["models"]
+
+    async def list_subagents(self) -> list[Any]:
+        """This agent's children, oldest first."""
+        reply = await self.host_request("rlm.list_subagents")
+        return [Child(self._client, facts) for facts in reply["subagents"]]
+
+    async def delete_subagent(self, target: Any) -> Any:
+        """Cancel a child (a Child, an id or a name) with all below it, and free its name."""
+        reply = await self.host_request("rlm.delete_subagent", {"target": target})
+        return Child(self._client, reply["subagent"])
+
+    async def _context(self, context: Any) -> dict[str, Any]:
+        """Small plain values go with the request; the rest is uploaded and named by a handle."""
+        if context is None:
+            return {}
+        if isinstance(context, Path):
+            context = contexts.from_bytes(context.read_bytes())
+        if isinstance(context, str | bytes):
+            if len(context) <= _INLINE_BYTES:
+                return {"context": context}
+            return {"context_handle": await self._upload_once(context)}
+        try:
+            if values.size(values.pack({"context": context})) <= _INLINE_BYTES:
+                return {"context": context}
+        except values.UnsendableError:
+            pass  # a DataFrame, or something that the upload will refuse with its path
+        return {"context_handle": await self._upload(context)}
+
+    async def _upload_once(self, context: str | bytes) -> str:
+        """Children started in a row over one large text share its upload."""
+        last = self._last_upload
+        usable = last and last[0] is context and last[1].get_loop() is asyncio.get_running_loop()
+        if last is None or not usable or (last[1].done() and (last[1].cancelled() or last[1].exception())):
+            self._last_upload = last = (context, asyncio.create_task(self._upload(context)))
+        return await asyncio.shield(last[1])
+
+    async def _upload(self, context: Any) -> str:
+        return str(await self.host_request("context.put", contexts.encode(context)._asdict()))
+
+
+def _options(output_schema: Any, options: dict[str, Any]) -> dict[str, Any]:
+    return options if output_schema is None else {**options, "output_schema": answers.json_schema(output_schema)}

@@ -1,0 +1,73 @@
+"""An agent's `context` as bytes, so that the host can keep and hand it on without understanding it."""
+
+import pickle
+import sys
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from . import packets, values
+
+Kind = Literal["text", "bytes", "json", "dataframe"]
+_PREVIEW = 120
+
+
+class Encoded(NamedTuple):
+    kind: Kind
+    data: bytes
+    description: str
+
+
+def is_dataframe(value: Any) -> bool:
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and isinstance(value, pandas.DataFrame | pandas.Series)
+
+
+def from_bytes(data: bytes) -> str | bytes:
+    """A file as a context: its text, with line ends untouched, or its bytes if it is not UTF-8."""
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return data
+
+
+def encode(value: Any) -> Encoded:
+    if isinstance(value, Path):
+        value = from_bytes(value.read_bytes())
+    if isinstance(value, str):
+        return Encoded("text", value.encode("utf-8", "surrogatepass"), describe(value))
+    if isinstance(value, bytes | bytearray):
+        return Encoded("bytes", bytes(value), describe(value))
+    if is_dataframe(value) or (isinstance(value, dict) and any(map(is_dataframe, value.values()))):
+        return Encoded("dataframe", pickle.dumps(value, protocol=5), describe(value))
+    return Encoded("json", packets.encode(0, 0, *values.pack({"context": value})), describe(value))
+
+
+def decode(kind: Kind, data: bytearray) -> Any:
+    """Only an agent's own runtime calls this, on what its parent sent: a parent never has less authority."""
+    if kind == "text":
+        return data.decode("utf-8", "surrogatepass")
+    if kind == "bytes":
+        return bytes(data)
+    if kind == "dataframe":
+        return pickle.loads(data)
+    packet = packets.decode(bytes(data))
+    return values.unpack(packet.text, packet.buffers)["context"]
+
+
+def describe(value: Any, *, nested: bool = False) -> str:
+    """The few words about a context that enter the prompt in its place."""
+    if isinstance(value, str | bytes | bytearray):
+        what = f"a str of {len(value):,} characters" if isinstance(value, str) else f"{len(value):,} bytes"
+        return what if nested else f"{what}, starting {value[:_PREVIEW]!r}"
+    if is_dataframe(value):
+        columns = [str(name)[:40] for name in getattr(value, "columns", ())[:30]]
+        return f"a pandas {type(value).__name__} of {len(value):,} rows" + (f", columns {columns}" * bool(columns))
+    if isinstance(value, dict):
+        if nested:
+            return f"a dict with the keys {[str(key)[:40] for key in list(value)[:12]]}"
+        items = (f"{str(key)[:40]!r} ({describe(value[key], nested=True)})" for key in list(value)[:12])
+        return f"a dict of {len(value):,} items: {', '.join(items)}"
+    if isinstance(value, list | tuple):
+        first = f"; the first is {describe(value[0], nested=True)}" if value and not nested else ""
+        return f"a list of {len(value):,} items{first}"
+    return f"of type {type(value).__name__}"

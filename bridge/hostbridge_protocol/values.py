@@ -1,0 +1,129 @@
+"""Values on the wire: JSON with exact integers, plus bytes that travel beside it as buffers."""
+
+import base64
+import json
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from .errors import HostError
+
+MAX_DEPTH = 200
+MAX_MESSAGE_BYTES = 1 << 30
+_MAX_INT = 10**4300
+
+Path = list[str | int]
+Packed = tuple[bytes, list[bytes]]
+Convert = Callable[[Any], Any]
+
+
+class UnsendableError(TypeError):
+    """A value that the wire cannot carry exactly."""
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not JSON")
+
+
+# A cycle ends as a RecursionError, which the slow path explains; tracking ids would tax every message.
+_encode = json.JSONEncoder(allow_nan=False, check_circular=False, separators=(",", ":")).encode
+_decode = json.JSONDecoder(parse_constant=_refuse_constant).decode
+
+
+def pack(data: dict[str, Any], convert: Convert | None = None) -> Packed:
+    """Encode an envelope. Bytes move to buffers, and `buffer_paths` says where each one belongs.
+
+    `convert` may turn an object that the wire would refuse into one that it takes.
+    """
+    try:
+        return _encode(data).encode(), []
+    except (TypeError, ValueError, RecursionError):
+        found: list[tuple[Path, bytes]] = []
+        plain = _lift(data, [], found, convert)
+    if found:
+        plain["buffer_paths"] = [path for path, _ in found]
+    return _encode(plain).encode(), [buffer for _, buffer in found]
+
+
+def loads(text: bytes) -> dict[str, Any]:
+    """Decode one JSON object from a peer that may be broken."""
+    try:
+        data = _decode(text.decode())
+    except RecursionError:
+        raise HostError("the message is nested too deeply", "too_large") from None
+    except ValueError as error:
+        raise HostError(f"the message is not JSON: {error}", "protocol_error") from None
+    if type(data) is not dict:
+        raise HostError("the message is not a JSON object", "protocol_error")
+    return data
+
+
+def restore(data: dict[str, Any], buffers: Sequence[bytes]) -> dict[str, Any]:
+    """Put `buffers` back where the envelope's `buffer_paths` says."""
+    if not buffers and "buffer_paths" not in data:
+        return data
+    try:
+        for (*parents, last), buffer in zip(data.pop("buffer_paths"), buffers, strict=True):
+            place = data
+            for key in parents:
+                place = place[key]
+            place[last] = buffer
+    except (LookupError, TypeError, ValueError):
+        raise HostError("buffer_paths does not match the message's buffers", "protocol_error") from None
+    return data
+
+
+def unpack(text: bytes, buffers: Sequence[bytes] = ()) -> dict[str, Any]:
+    return restore(loads(text), buffers)
+
+
+def size(packed: Packed) -> int:
+    text, buffers = packed
+    return len(text) + sum(map(len, buffers)) if buffers else len(text)
+
+
+def printable(value: Any, indent: int | None = None) -> str:
+    """JSON text for people and files, in which bytes appear as `{"$base64": ...}`."""
+    return json.dumps(value, indent=indent, default=lambda raw: {"$base64": base64.b64encode(raw).decode()})
+
+
+def _lift(value: Any, path: Path, found: list[tuple[Path, bytes]], convert: Convert | None) -> Any:
+    """Copy `value` with its bytes moved to `found`; raise at the first thing that JSON would change."""
+    if value is None or isinstance(value, str):
+        return value
+    if isinstance(value, int):
+        return value if abs(value) < _MAX_INT else _refuse("an int of more than 4,300 digits", path)
+    if isinstance(value, float):
+        return value if math.isfinite(value) else _refuse(f"the float {value}", path)
+    if isinstance(value, bytes | bytearray | memoryview):
+        found.append((path, bytes(value)))
+        return None
+    if len(path) > MAX_DEPTH:
+        _refuse(f"circular or nested more than {MAX_DEPTH} deep", path[:4])
+    if isinstance(value, dict):
+        pairs = ((_key(key, path, convert), item) for key, item in value.items())
+        return {key: _lift(item, [*path, key], found, convert) for key, item in pairs}
+    if isinstance(value, list | tuple):
+        return [_lift(item, [*path, index], found, convert) for index, item in enumerate(value)]
+    if hasattr(type(value), "__host_value__"):
+        return _lift(value.__host_value__(), path, found, convert)
+    if convert:
+        return _lift(convert(value), path, found, convert)
+    return _refuse(f"of type {type(value).__name__}", path)
+
+
+def _key(key: Any, path: Path, convert: Convert | None) -> str:
+    if isinstance(key, str):
+        return key
+    if key is None or isinstance(key, int | float):
+        return _encode(_lift(key, path, [], None))
+    if convert:
+        return _key(convert(key), path, None)
+    return _refuse(f"a dict with a key of type {type(key).__name__}", path)
+
+
+def _refuse(what: str, path: Path) -> NoReturn:
+    place = f"{path[0]}{''.join(f'[{key!r}]' for key in path[1:])}" if path else "the value"
+    raise UnsendableError(
+        f"{place} is {what}, which cannot cross the bridge; use None, bool, int, finite float, str, bytes, list or dict"
+    )

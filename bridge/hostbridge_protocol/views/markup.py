@@ -1,0 +1,85 @@
+"""HTML that escapes by default: a child of `tag` is text unless `tag` made it."""
+
+import html
+from collections.abc import Iterable
+
+from ..text import plain
+
+Bundle = dict[str, str]
+
+# Inline styles survive Jupyter's sanitiser, and these colours read on a light and on a dark page.
+_COLOURS = {"good": "#2e9e5b", "bad": "#e5534b", "busy": "#3b8eea", "warn": "#c98a1b", "quiet": "#8a8f98"}
+_TONES = {
+    "good": "ok completed pure",
+    "bad": "error failed denied rejected died",
+    "busy": "running waiting workspace_read external_read",
+    "warn": "timeout ambiguous unsupported interrupted workspace_write external_write approval",
+}
+_TONE = {word: tone for tone, words in _TONES.items() for word in words.split()}
+QUIET = f"color:{_COLOURS['quiet']}"
+MONO = "font-family:var(--jp-code-font-family,monospace);font-size:12px"
+ROW = "display:flex;gap:10px;align-items:baseline;padding:2px 0"
+CLIPPED = "flex:1;min-width:0;overflow:hidden;text-overflow:ellipsis;white-space:nowrap"
+
+
+class Html(str):
+    """Markup that is safe as it stands."""
+
+
+def tag(name: str, *children: object, **attributes: object) -> Html:
+    written = "".join(f' {key.rstrip("_")}="{html.escape(str(value))}"' for key, value in attributes.items())
+    return Html(f"<{name}{written}>{join(children)}</{name}>")
+
+
+def join(children: Iterable[object]) -> Html:
+    return Html("".join(map(_markup, children)))
+
+
+def _markup(child: object) -> str:
+    if isinstance(child, Html):
+        return child
+    if isinstance(child, list):
+        return join(child)
+    return "" if child is None or child is False else html.escape(plain(str(child)))
+
+
+def colour(word: str) -> str:
+    return _COLOURS[_TONE.get(word, "quiet")]
+
+
+def badge(word: str) -> Html:
+    style = f"color:{colour(word)};border:1px solid;border-radius:9px;padding:0 7px;font-size:11px;white-space:nowrap"
+    return tag("span", word, style=style)
+
+
+def quiet(*children: object) -> Html:
+    return tag("span", *children, style=f"{QUIET};white-space:nowrap")
+
+
+def block(text: object, tone: str = "") -> Html:
+    edge = colour(tone) if tone else "rgba(128,128,128,.35)"
+    style = f"{MONO};margin:4px 0;padding:4px 8px;white-space:pre-wrap;max-height:22em;overflow:auto"
+    return tag("pre", text, style=f"{style};background:rgba(128,128,128,.08);border-left:3px solid {edge}")
+
+
+def fold(summary: object, *children: object, is_open: bool = False) -> Html:
+    attributes = {"open": ""} if is_open else {}
+    return tag("details", tag("summary", summary, style="cursor:pointer;padding:2px 0"), *children, **attributes)
+
+
+def card(*children: object) -> Html:
+    # The two classes keep MathJax from reading a model's dollar signs as formulas.
+    style = "border:1px solid rgba(128,128,128,.35);border-radius:6px;padding:8px 12px;font-size:13px;line-height:1.5"
+    return tag("div", *children, class_="hostbridge tex2jax_ignore mathjax_ignore", style=f"{style};max-width:980px")
+
+
+def usage_text(usage: dict[str, float]) -> str:
+    parts = [
+        count(int(usage["calls"]), "call"),
+        f"{int(usage['input_tokens'] + usage['output_tokens']):,} tokens",
+    ]
+    return " · ".join([*parts, f"${usage['usd']:.4f}"] if usage["usd"] else parts)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,1 @@
+"""Agents: a model, a runtime, and a place in the session's tree."""

@@ -1,0 +1,26 @@
+"""Runtimes on this machine."""
+
+from ..config import RuntimeName
+from ..processes.confinement import Policy
+from ..processes.template import Template
+from ..sandbox.backend import Backend
+from .kernel_runtime import ConfinedKernels, KernelRuntime
+from .runtime import Runtime
+from .sandbox_runtime import SandboxRuntime
+
+
+class LocalRuntimes:
+    def __init__(self, kernels: Template, policy: Policy, guests: Backend, cell_timeout_s: float) -> None:
+        self._kernels = ConfinedKernels(kernels, policy)
+        self._guests = guests
+        self._cell_timeout_s = cell_timeout_s
+
+    def new(self, name: RuntimeName) -> Runtime:
+        return KernelRuntime(self._kernels) if name == "kernel" else SandboxRuntime(self._guests, self._cell_timeout_s)
+
+    def prepare(self, name: RuntimeName) -> None:
+        if name == "kernel":
+            self._kernels.prepare()
+
+    async def close(self) -> None:
+        await self._kernels.close()

@@ -1,0 +1,80 @@
+"""An agent's runtime over its whole life: started early, replaced when lost, and every cell recorded."""
+
+import asyncio
+from typing import TYPE_CHECKING
+
+from hostbridge_protocol.envelopes import CellRef
+from hostbridge_protocol.errors import HostError, describe
+
+from ..cells import Cell
+from .agent import Agent, Task
+from .code import assigned_names
+from .runtime import Runtime, Setup
+
+if TYPE_CHECKING:
+    from ..host import Host
+
+
+class Workbench:
+    def __init__(self, host: "Host", agent: Agent, task: Task) -> None:
+        self._host = host
+        self._agent = agent
+        self._task = task
+        self._runtime: Runtime | None = None
+        self._starting: asyncio.Task[Runtime] | None = None
+        self.cells = 0
+        self.sources: list[str] = []  # of the cells whose variables the runtime holds
+
+    def start(self) -> asyncio.Task[Runtime]:
+        """The runtime starts while the model writes its first reply."""
+        if self._starting is None:
+            self._starting = asyncio.create_task(self._start())
+        return self._starting
+
+    async def execute(self, code: str, call_id: str) -> Cell:
+        agent, recorder = self._agent, self._host.recorder
+        runtime = await self.start()
+        self.cells += 1
+        self.sources.append(code)
+        agent.step, agent.text = f"cell {self.cells}", code[:400]
+        agent.broker.cell = CellRef(call_id, code)
+        # On disk first: a resume must know that this cell may have run.
+        recorder.cell_started(agent.id, self.cells, call_id, code)
+        cell = Cell("interrupted")
+        stopping: list[asyncio.Task[None]] = []
+        try:
+            await recorder.database.committed()
+            seconds = self._host.config.agents.cell_timeout_s
+            agent.broker.clock.start(seconds, lambda: stopping.append(asyncio.create_task(runtime.time_out())))
+            cell = await runtime.execute(code)
+        finally:
+            agent.broker.clock.stop()
+            recorder.cell_ended(agent.id, self.cells, cell)
+            await asyncio.gather(*stopping)
+        if cell.lost_state:
+            await self.close()
+        return cell
+
+    def loss_notice(self, cause: str) -> str:
+        names, self.sources = assigned_names(self.sources), []
+        children = [f"{child.name} ({child.status})" for child in self._agent.children.values()][-50:]
+        return self._host.prompts.notice("lost", cause=cause, names=names, children=children)
+
+    async def close(self) -> None:
+        starting, self._starting = self._starting, None
+        if starting:
+            starting.cancel()
+            await asyncio.gather(starting, return_exceptions=True)
+        runtime, self._runtime = self._runtime, None
+        self._agent.broker.cancel_all()
+        if runtime:
+            await runtime.close()
+
+    async def _start(self) -> Runtime:
+        self._runtime = runtime = self._host.runtimes.new(self._task.runtime)
+        skills = self._host.skills.index() if "skills.files" in self._agent.broker.plan.handlers else []
+        try:
+            await runtime.start(self._agent.broker, Setup(self._task.context is not None, skills))
+        except OSError as error:
+            raise HostError(f"the agent's runtime could not start: {describe(error)}", "start_failed") from None
+        return runtime

@@ -1,0 +1,56 @@
+"""Approval of one call by a person. The lease ends approved, rejected, expired or cancelled, and only once."""
+
+import asyncio
+import inspect
+import logging
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+from hostbridge_protocol.errors import HostError
+
+_log = logging.getLogger("hostbridge")
+
+
+@dataclass(frozen=True)
+class ApprovalRequest:
+    type: str
+    arguments: dict[str, Any]
+    agent_id: str | None = None
+    run_id: str | None = None
+    cell_source: str | None = None
+    caller: str = "Your cell"  # who asks, in words
+
+
+Approver = Callable[[ApprovalRequest], Awaitable[bool]]
+
+
+@dataclass(frozen=True)
+class Approvals:
+    approver: Approver | None = None
+    expires_s: float = 600
+
+    async def obtain(self, request: ApprovalRequest) -> None:
+        """Return only if the person said yes in time. Cancelling this ends the lease as cancelled."""
+        needs = f'"{request.type}" needs approval'
+        if self.approver is None:
+            raise HostError(f"{needs}, and there is nobody to ask", "approval_rejected")
+        # A task of its own, so that an approver which outlasts the lease can no longer be heard.
+        asking = asyncio.ensure_future(_ask(self.approver, request))
+        try:
+            answered, _ = await asyncio.wait([asking], timeout=self.expires_s)
+        finally:
+            asking.cancel()
+        if not answered:
+            raise HostError(f"{needs}, and none came within {self.expires_s:g} s", "approval_expired")
+        if asking.cancelled() or not asking.result():
+            raise HostError(f"{needs}, and it was rejected", "approval_rejected")
+
+
+async def _ask(approver: Approver, request: ApprovalRequest) -> bool:
+    try:
+        answer: object = approver(request)
+        return (await answer if inspect.isawaitable(answer) else answer) is True
+    except Exception:
+        _log.exception("the approver failed, which counts as a rejection")
+        return False

@@ -1,0 +1,130 @@
+"""What executing a cell comes to, in any runtime."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from hostbridge_protocol.text import MAX_STREAM_CHARS, HeadAndTail, clip, plain
+from hostbridge_protocol.views.agents import output_text
+
+MAX_DISPLAY_BYTES = 64 << 20
+
+CellStatus = Literal["ok", "error", "timeout", "interrupted", "died"]
+Output = dict[str, Any]
+
+
+@dataclass
+class CellError:
+    type: str
+    message: str
+    traceback: str = ""
+
+
+@dataclass
+class Cell:
+    """`outputs` are in the notebook format. `lost_state` is true if the runtime's variables are gone."""
+
+    status: CellStatus = "ok"
+    outputs: list[Output] = field(default_factory=list)
+    error: CellError | None = None
+    lost_state: bool = False
+
+    @property
+    def stdout(self) -> str:
+        return "".join(output["text"] for output in self.outputs if output.get("name") == "stdout")
+
+    @property
+    def stderr(self) -> str:
+        return "".join(output["text"] for output in self.outputs if output.get("name") == "stderr")
+
+    @property
+    def text(self) -> str:
+        """The value of the last expression, as its repr; empty if there was none."""
+        results = (output for output in self.outputs if output["output_type"] == "execute_result")
+        return "\n".join(map(output_text, results))
+
+    def transcript(self) -> str:
+        """Every output in order, as plain text."""
+        text = ""
+        for output in self.outputs:
+            is_stream = output["output_type"] == "stream"
+            text += output_text(output) if is_stream else "\n" * (text[-1:] not in "\n") + output_text(output) + "\n"
+        return plain(text)
+
+    def fail(self, status: CellStatus, kind: str, message: str, traceback: str = "") -> None:
+        self.status, self.error = status, CellError(kind, message, traceback)
+        lines = (traceback or f"{kind}: {message}").splitlines()
+        self.outputs.append({"output_type": "error", "ename": kind, "evalue": message, "traceback": lines})
+
+
+class Collector:
+    """Gathers a cell's outputs within fixed bounds, from a runtime that may send anything."""
+
+    def __init__(self) -> None:
+        self._outputs: list[Output] = []
+        self._pieces: list[str] = []  # of the stream output at the end of the list
+        # A little more than a kernel's own cap, so that text cut there is not cut again.
+        self._streams = {name: HeadAndTail(MAX_STREAM_CHARS + 1024) for name in ("stdout", "stderr")}
+        self._displays: dict[str, list[Output]] = {}
+        self._room = MAX_DISPLAY_BYTES
+        self._dropped = 0
+        self._clear_next = False
+
+    def stream(self, name: str, text: str) -> None:
+        self._write(name, self._streams[name].feed(text))
+
+    def message(self, kind: str, content: dict[str, Any], size: int) -> None:
+        """Take one IOPub message. A malformed one raises LookupError, TypeError or AttributeError."""
+        if kind == "stream":
+            self.stream(content["name"], str(content["text"]))
+        elif kind == "clear_output":
+            self._clear_next = True
+            if not content.get("wait"):
+                self._clear()
+        elif kind == "error":
+            fields: Output = {key: clip(str(content[key]), MAX_STREAM_CHARS) for key in ("ename", "evalue")}
+            self._add({"output_type": kind, **fields, "traceback": list(map(str, content["traceback"]))}, size)
+        elif kind in ("execute_result", "display_data", "update_display_data"):
+            fields = {key: {**content.get(key, {})} for key in ("data", "metadata")}
+            display_id = (content.get("transient") or {}).get("display_id")
+            for shown in self._displays.get(display_id or "", ()):
+                shown.update(fields)
+            if kind != "update_display_data":
+                output = {"output_type": kind, **fields}
+                if kind == "execute_result":
+                    output["execution_count"] = content.get("execution_count")
+                if self._add(output, size) and display_id:
+                    self._displays.setdefault(display_id, []).append(output)
+
+    def finish(self) -> list[Output]:
+        self._clear_next = False
+        for name, stream in self._streams.items():
+            self._write(name, stream.tail())
+        if self._dropped:
+            self._write("stderr", f"[... {self._dropped:,} outputs cut ...]\n")
+        self._join()
+        return self._outputs
+
+    def _write(self, name: str, text: str) -> None:
+        if text:
+            if self._clear_next or not self._pieces or self._outputs[-1]["name"] != name:
+                self._add({"output_type": "stream", "name": name, "text": ""}, 0)
+            self._pieces.append(text)
+
+    def _add(self, output: Output, size: int) -> bool:
+        if self._clear_next:
+            self._clear()
+        if size > self._room:
+            self._dropped += 1
+            return False
+        self._room -= size
+        self._join()
+        self._outputs.append(output)
+        return True
+
+    def _join(self) -> None:
+        if self._pieces:
+            self._outputs[-1]["text"], self._pieces = "".join(self._pieces), []
+
+    def _clear(self) -> None:
+        self._outputs, self._pieces, self._displays = [], [], {}
+        self._room, self._clear_next = MAX_DISPLAY_BYTES, False

@@ -1,0 +1,143 @@
+"""`hostbridge ask`: the answer on standard output, and everything else on standard error."""
+
+import asyncio
+import contextlib
+import json
+import signal
+import sys
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from hostbridge_protocol import contexts, values
+from hostbridge_protocol.views.markup import usage_text
+from hostbridge_protocol.views.tree import tree_text
+
+from ..agents.watching import View
+from ..session import Session
+from .common import FILE, PATH, brief_errors, config_options, echo, put
+from .terminal import TerminalApprover
+
+_REDRAW_S = 0.2
+
+
+@click.command()
+@click.argument("prompt")
+@click.option(
+    "--context",
+    "files",
+    multiple=True,
+    type=PATH,
+    help="A file for `context`; several make a dict. - is stdin.",
+)
+@click.option("--schema", type=FILE, help="A JSON Schema that the answer must fit.")
+@click.option("--model", help="Such as anthropic:NAME, openai-chat:NAME or local:ID.")
+@click.option("--runtime", type=click.Choice(["kernel", "sandbox"]))
+@click.option("--read", multiple=True, type=PATH, help="Let agents read this path.")
+@click.option("--write", multiple=True, type=PATH, help="Let agents write below this folder.")
+@click.option("--network/--no-network", default=None, help="Let agents use the network.")
+@click.option("--grant", "grants", multiple=True, help="Let agents call this handler.")
+@config_options
+def ask(
+    prompt: str,
+    files: Sequence[Path],
+    schema: Path | None,
+    model: str | None,
+    config: Path | None,
+    settings: dict[str, Any],
+    **agents: Any,
+) -> None:
+    """Give a task to an agent, and print its answer."""
+    put(settings, "model", model)
+    for key, value in agents.items():
+        put(settings, f"agents.{key}", value)
+    with brief_errors():
+        named = {
+            str(file): contexts.from_bytes(sys.stdin.buffer.read() if str(file) == "-" else file.read_bytes())
+            for file in files
+        }
+        context = named if len(named) > 1 else next(iter(named.values()), None)
+        output_schema = schema and _read_json(schema)
+        drive(
+            lambda session: session.ask(prompt, context=context, output_schema=output_schema),
+            config=config,
+            **settings,
+        )
+
+
+def drive(work: Callable[[Session], Awaitable[Any]], **keywords: Any) -> None:
+    """Open a session, show its tree while `work` runs, and print the answer."""
+    approver = TerminalApprover.if_interactive()
+
+    async def run() -> Any:
+        task = asyncio.current_task()
+        assert task is not None
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+        session = Session(approver=approver, kernel=False, **keywords)
+        try:
+            async with session:
+                with _live_tree(session, approver):
+                    return await work(session)
+        finally:
+            if session.usage.calls:
+                click.secho(f"Session {session.id} · {usage_text(vars(session.usage))}", dim=True, err=True)
+
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            answer = asyncio.run(run())
+    except asyncio.CancelledError:
+        raise click.Abort from None
+    echo(answer if isinstance(answer, str) else values.printable(answer))
+
+
+def _read_json(file: Path) -> Any:
+    try:
+        return json.loads(file.read_bytes())
+    except ValueError as error:
+        raise click.ClickException(f"{file} is not JSON: {error}") from None
+
+
+@contextlib.contextmanager
+def _live_tree(session: Session, approver: TerminalApprover | None) -> Iterator[None]:
+    if not sys.stderr.isatty():
+        yield
+        return
+    view, live = (
+        View(),
+        Live(console=Console(stderr=True), auto_refresh=False, transient=True, redirect_stdout=False),
+    )
+
+    def draw() -> Text:
+        view.agents = dict.fromkeys(session.roots[-1:])
+        return Text(tree_text(view.snapshot()) if view.agents else "", no_wrap=True, overflow="ellipsis")
+
+    async def redraw() -> None:
+        while True:
+            await asyncio.sleep(_REDRAW_S)
+            if live.is_started:
+                live.update(draw(), refresh=True)
+
+    @contextlib.contextmanager
+    def make_way() -> Iterator[None]:
+        live.update("")
+        live.stop()
+        try:
+            yield
+        finally:
+            if not drawing.done():
+                live.start()
+
+    if approver:
+        approver.make_way = make_way
+    drawing = asyncio.create_task(redraw())
+    try:
+        with live:
+            yield
+    finally:
+        drawing.cancel()
+        live.console.print(draw())

@@ -1,0 +1,129 @@
+"""`hostbridge doctor`: tries each part for real, and names the fix for what fails."""
+
+import asyncio
+import contextlib
+import os
+import sys
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any
+
+import click
+from jupyter_client.kernelspec import KernelSpecManager, NoSuchKernel
+
+from hostbridge_protocol.errors import HostError
+from hostbridge_protocol.text import plain
+
+from .. import config_sources, paths
+from ..agents.runtime import Setup
+from ..config import Config, ConfigError
+from ..host import Host
+from ..models.base import Message, Prompt
+from ..plan import Plan
+from ..processes import confinement
+from ..progress import show_step
+from .common import config_options
+
+
+class _Note(Exception):
+    """Worth knowing, but nothing is broken."""
+
+
+@click.command()
+@click.option("--call-model", is_flag=True, help="Also make one short, paid call to the model.")
+@config_options
+def doctor(call_model: bool, config: Path | None, settings: dict[str, Any]) -> None:
+    """Check the configuration, kernelspec, store, guest, confinement and model."""
+    sys.exit(0 if asyncio.run(_examine(config, settings, call_model)) else 1)
+
+
+async def _examine(file: Path | None, settings: dict[str, Any], call_model: bool) -> bool:
+    broken: Exception | None = None
+    try:
+        loaded = config_sources.load(file, [settings])
+        host = Host(loaded)
+    except ConfigError as error:
+        broken, loaded = error, config_sources.Loaded(Config(), [])
+        host = Host(loaded)
+
+    async def configuration() -> str:
+        if problems := [str(broken)] if broken else host.problems():
+            raise ConfigError("; ".join(problems))
+        return ", ".join(map(str, loaded.files)) or f"the defaults (there is no {paths.user_config()})"
+
+    async with host:
+        checks: dict[str, Callable[[], Awaitable[str]]] = {
+            "configuration": configuration,
+            "kernelspec": _kernelspec,
+            "store": lambda: _store(host),
+            "guest": lambda: _guest(host),
+            "confinement": lambda: _confinement(host),
+            "model": lambda: _model(host, call_model),
+        }
+        return all([await _report(name, check) for name, check in checks.items()])
+
+
+async def _report(name: str, check: Callable[[], Awaitable[str]]) -> bool:
+    try:
+        verdict, colour, text = "ok", "green", await check()
+    except _Note as note:
+        verdict, colour, text = "note", "yellow", str(note)
+    except (HostError, ValueError, OSError) as error:
+        verdict, colour, text = "FAIL", "red", str(error)
+    click.echo(f"{click.style(f'{verdict:5}', fg=colour)}{name:15}{plain(text)}")
+    return verdict != "FAIL"
+
+
+async def _kernelspec() -> str:
+    try:
+        spec = KernelSpecManager().get_kernel_spec("hostbridge")
+    except NoSuchKernel:
+        raise ValueError("Jupyter does not find the kernel; run `hostbridge install`") from None
+    if os.path.isabs(python := spec.argv[0]) and not os.path.exists(python):
+        raise ValueError(f"{spec.resource_dir} names {python}, which is gone; run `hostbridge install`")
+    return f"{spec.resource_dir} (for a Jupyter in another environment, run `hostbridge install`)"
+
+
+async def _store(host: Host) -> str:
+    host.history.sessions(1)
+    if not os.access(host.recorder.database.path, os.W_OK):
+        raise ValueError(f"{paths.home()} is not writable; point HOSTBRIDGE_HOME elsewhere")
+    return str(host.recorder.database.path)
+
+
+async def _guest(host: Host) -> str:
+    limits = host.config.sandbox.model_copy(update={"workspace": None, "observation": "off"})
+    request = {"code": "import sys; sys.version.split()[0]"}
+    response = await host.sandboxes.run(request, host.broker, config=limits, on_step=show_step)
+    if response.error:
+        raise ValueError(response.error.message)
+    return f"CPython {response.result} runs on wasmtime, from {paths.cache()}"
+
+
+async def _confinement(host: Host) -> str:
+    if reason := confinement.why_not():
+        if host.config.agents.runtime == "kernel":
+            raise ValueError(f'{reason}; set agents.runtime = "sandbox"')
+        raise _Note(f"{reason}. Agents use the sandbox runtime, which has no numpy or pandas")
+    async with contextlib.AsyncExitStack() as exits:
+        runtime = host.runtimes.new("kernel")
+        exits.push_async_callback(runtime.close)
+        await runtime.start(host.broker.delegate(Plan({}), None, None, None, None), Setup(False, []))
+        cell = await runtime.execute(f"open({str(host.recorder.database.path)!r})")
+    if cell.status == "ok":
+        raise ValueError('a confined kernel could open the store; set agents.runtime = "sandbox" and report this')
+    return "an agent's kernel starts, and cannot open the store"
+
+
+async def _model(host: Host, call: bool) -> str:
+    if host.catalog.default is None:
+        try:
+            host.catalog.choose(None)
+        except HostError as error:
+            raise _Note(str(error)) from None
+    name = host.catalog.choose(None)
+    await host.catalog.open(name)
+    if not call:
+        return f"{name} is set up; --call-model tries it"
+    await host.models.complete(name, Prompt("", [Message("user", "Say OK.")]), host.person.id, host.person.charge)
+    return f"{name} answers"

@@ -1,0 +1,92 @@
+"""`hostbridge run`."""
+
+import asyncio
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+import nbformat
+
+from hostbridge_protocol.text import plain
+
+from ..session import Session
+from .common import FILE, PATH, brief_errors, config_options, echo
+from .terminal import TerminalApprover
+
+
+@click.command()
+@click.argument("notebook", type=FILE)
+@click.option("-o", "--output", type=PATH, help="Save the executed notebook here.")
+@click.option("--timeout", type=float, help="Seconds that each cell may take.")
+@config_options
+def run(
+    notebook: Path, output: Path | None, timeout: float | None, config: Path | None, settings: dict[str, Any]
+) -> None:
+    """Execute a notebook in its own folder, and print each cell's output. Stops at the first error."""
+    with brief_errors():
+        document = _read(notebook)
+        if output and not output.parent.is_dir():
+            raise click.ClickException(f"the folder {output.parent} does not exist")
+        # Running a notebook already runs its code as you, so the file that it names needs no other trust.
+        own = document.metadata.get("hostbridge", {}).get("config")
+        base = own and notebook.parent / own
+        session = Session(
+            approver=TerminalApprover.if_interactive(),
+            config=config,
+            base_config=base,
+            cwd=notebook.parent,
+            **settings,
+        )
+        try:
+            succeeded = asyncio.run(_execute(session, document, timeout))
+        finally:
+            if output:
+                _save(document, output)
+    sys.exit(0 if succeeded else 1)
+
+
+def _read(notebook: Path) -> Any:
+    try:
+        document = nbformat.reads(notebook.read_text("utf-8-sig"), as_version=4)
+    except UnicodeDecodeError:
+        raise click.ClickException(f"{notebook} is not UTF-8 text; save it as UTF-8") from None
+    except (ValueError, AttributeError, nbformat.ValidationError) as error:
+        raise click.ClickException(plain(f"{notebook} is not a notebook: {error}")) from None
+    return document
+
+
+def _save(document: Any, output: Path) -> None:
+    """Whole or not at all, since it may be the notebook itself."""
+    draft = output.with_name(f".{output.name}.{os.getpid()}")
+    try:
+        draft.write_text(nbformat.writes(document) + "\n", "utf-8", errors="backslashreplace")
+        draft.replace(output)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+async def _execute(session: Session, document: Any, timeout: float | None) -> bool:
+    cells = [cell for cell in document.cells if cell.cell_type == "code"]
+    for cell in cells:
+        cell.outputs, cell.execution_count = [], None
+    wanted = [cell for cell in cells if cell.source.strip() and "skip-execution" not in cell.metadata.get("tags", ())]
+    async with session:
+        for number, cell in enumerate(wanted, start=1):
+            click.secho(
+                f"[{number}/{len(wanted)}] {plain(cell.source.strip().splitlines()[0])[:100]}",
+                dim=True,
+                err=True,
+            )
+            ran = await session.execute(cell.source, timeout)
+            cell.outputs, cell.execution_count = nbformat.from_dict(ran.outputs), number
+            if text := ran.transcript().rstrip():
+                echo(text)
+            if ran.status != "ok" and "raises-exception" not in cell.metadata.get("tags", ()):
+                echo(
+                    f"Cell {number} ended with the status {ran.status}. {ran.error.message if ran.error else ''}",
+                    err=True,
+                )
+                return False
+    return True

@@ -1,0 +1,133 @@
+"""`hostbridge sessions` and `hostbridge notes`: what the store holds."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+from hostbridge_protocol import values
+from hostbridge_protocol.text import one_line
+from hostbridge_protocol.views.markup import usage_text
+
+from ..store.database import Database
+from ..store.history import History
+from ..store.notes import Notes
+from .common import PATH, brief_errors, config_options, echo
+
+_json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+@contextlib.contextmanager
+def _store() -> Iterator[Database]:
+    with brief_errors(), contextlib.closing(Database()) as database:
+        yield database
+
+
+@click.group()
+def sessions() -> None:
+    """List, show, export and resume recorded sessions. An ID may be a unique start or end of one, or `last`."""
+
+
+@sessions.command("list")
+@click.option("--limit", type=click.IntRange(min=1), default=50, show_default=True)
+@_json_option
+def list_sessions(limit: int, as_json: bool) -> None:
+    """The newest sessions first."""
+    with _store() as database:
+        found = History(database).sessions(limit)
+    if as_json:
+        echo(values.printable(found, indent=2))
+        return
+    for one in found:
+        echo(f"{one['id']}  {one['status']:11}  {usage_text(one['usage']):36}  {one_line(one['prompt'], 60)}")
+
+
+@sessions.command()
+@click.argument("session_id", metavar="ID")
+@_json_option
+def show(session_id: str, as_json: bool) -> None:
+    """A session's tree. The JSON also has every message, cell, receipt and model call."""
+    from ..store import export
+
+    with _store() as database:
+        history = History(database)
+        session_id = history.find(session_id)
+        echo(
+            values.printable(export.everything(history, session_id), 2)
+            if as_json
+            else export.outline(history, session_id)
+        )
+
+
+@sessions.command("export")
+@click.argument("session_id", metavar="ID")
+@click.option(
+    "-o",
+    "--output",
+    type=PATH,
+    help="A folder for the notebooks, or the page's file. Default: named by the ID.",
+)
+@click.option("--html", is_flag=True, help="One self-contained page with the tree and a timeline.")
+def export_session(session_id: str, output: Path | None, html: bool) -> None:
+    """Write one notebook per agent, and print their paths."""
+    from ..store import export, page
+
+    with _store() as database:
+        history = History(database)
+        session_id = history.find(session_id)
+        if html:
+            written = [output or Path(f"{session_id}.html")]
+            written[0].write_text(page.render(history, session_id), "utf-8")
+        else:
+            written = export.notebooks(history, session_id, output or Path(session_id))
+    echo("\n".join(map(str, written)))
+
+
+@sessions.command()
+@click.argument("session_id", metavar="ID")
+@click.argument("prompt", required=False)
+@config_options
+def resume(session_id: str, prompt: str | None, config: Path | None, settings: dict[str, Any]) -> None:
+    """Go on from where a session stopped, or with a new PROMPT, and print the answer."""
+    from ..session import Session
+    from .asking import drive
+
+    async def go_on(session: Session) -> Any:
+        if session.roots or prompt:
+            return await session.resume(prompt)
+        await session.wait()  # a notebook's children
+        return f"The session's agents have ended; see `hostbridge sessions show {session.id}`."
+
+    with brief_errors():
+        drive(go_on, resume=session_id, config=config, **settings)
+
+
+@click.group()
+def notes() -> None:
+    """List and roll back the notes that `refine.run` has made."""
+
+
+@notes.command("list")
+@_json_option
+def list_notes(as_json: bool) -> None:
+    """Every version, oldest first."""
+    with _store() as database:
+        versions = Notes(database).versions()
+    if as_json:
+        echo(values.printable(versions, indent=2))
+        return
+    for note in versions:
+        when = time.strftime("%Y-%m-%d %H:%M", time.localtime(note["created"]))
+        echo(f"Version {note['version']} · {note['scope']} · {when}{' · rolled back' * note['rolled_back']}")
+        echo(f"{note['text']}\n")
+
+
+@notes.command()
+@click.argument("version", type=click.IntRange(min=1))
+def rollback(version: int) -> None:
+    """Withdraw VERSION, and the later ones of its scope."""
+    with _store() as database:
+        Notes(database).roll_back(version)

@@ -1,0 +1,152 @@
+"""Every setting and its default. docs/configuration.md says what each one means."""
+
+from pathlib import Path
+from typing import Annotated, Literal, Self, TypeVar
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+RuntimeName = Literal["kernel", "sandbox"]
+Count = Annotated[int, Field(ge=0)]
+Positive = Annotated[int, Field(gt=0)]
+Amount = Annotated[float, Field(gt=0, lt=1e9)]
+Location = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+
+
+class ConfigError(ValueError):
+    """The configuration, or a handler that it names, cannot be used."""
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True, allow_inf_nan=False)
+
+
+class AgentsConfig(Section):
+    runtime: RuntimeName | None = None  # kernel where the system can confine one, else sandbox
+    action: Literal["tool", "fence"] | None = None  # tool, but fence for a local model
+    max_depth: Count = 2
+    max_live: Positive = 64
+    max_turns: Positive = 30
+    cell_timeout_s: Amount = 300
+    memory_mb: Positive = 2048
+    max_model_calls_in_flight: Positive = 64
+    max_output_chars: Positive = 8000
+    read: list[Location] = []
+    write: list[Location] = []
+    network: bool = False
+    grants: list[str] = []
+    templates: Location | None = None
+
+
+class BudgetConfig(Section):
+    calls: Count = 10_000
+    tokens: Count | None = None
+    usd: Annotated[float, Field(ge=0)] | None = None
+    seconds: Amount | None = None
+
+
+class Price(Section):
+    """Dollars per million tokens."""
+
+    input: Annotated[float, Field(ge=0)]
+    output: Annotated[float, Field(ge=0)]
+
+
+class ModelsConfig(Section):
+    allowed: list[str] = []
+    prices: dict[str, Price] = {}
+    replay_cache: bool = False
+    max_output_tokens: Positive | None = None
+    context_tokens: Positive | None = None
+    temperature: float | None = None
+    retries: Count = 3
+    timeout_s: Amount = 600
+
+
+class ApprovalConfig(Section):
+    expires_s: Amount = 600
+
+
+class FeaturesConfig(Section):
+    goals: bool = True
+    compact: bool = True
+    refine: bool = False
+    heartbeats: bool = False
+    messages: bool = True
+    observe: bool = True
+
+
+class WorkspaceConfig(Section):
+    source: Location | None = None
+    disposition: Literal["export_on_success", "export_on_response", "discard"] = "export_on_success"
+    max_mb: Amount = 512
+    max_files: Positive = 20_000
+    publish_to: Location | None = None
+
+
+class SandboxConfig(Section):
+    timeout_s: Amount = 20
+    memory_mb: Annotated[int, Field(ge=32, le=4096)] = 512
+    max_calls: Count = 10_000
+    max_request_mb: Amount = 64
+    max_output_mb: Amount = 1
+    max_result_mb: Amount = 64
+    max_parallel: Positive = 128
+    grants: list[str] = []
+    packages: list[str] = []
+    observation: Literal["off", "best_effort", "required"] = "off"
+    native: bool = False
+    workspace: WorkspaceConfig | None = None
+
+
+class McpServerConfig(Section):
+    command: str | None = None
+    args: list[str] = []
+    env: dict[str, str] = {}
+    cwd: Location | None = None
+    url: str | None = None
+    headers: dict[str, str] = {}
+    oauth: bool = False
+    approval: bool = False
+    timeout_s: Amount = 300
+
+    @model_validator(mode="after")
+    def _one_transport(self) -> Self:
+        if (self.command is None) == (self.url is None):
+            raise ValueError("give either `command` or `url`")
+        if self.oauth and self.url is None:
+            raise ValueError("`oauth` needs a `url`")
+        return self
+
+
+class ClusterConfig(Section):
+    ray_address: str | None = None
+
+
+class Config(Section):
+    model: str | None = None
+    handlers: list[str] = []
+    skills: list[Location] = []
+    agents: AgentsConfig = Field(default_factory=AgentsConfig)
+    budget: BudgetConfig = Field(default_factory=BudgetConfig)
+    models: ModelsConfig = Field(default_factory=ModelsConfig)
+    approval: ApprovalConfig = Field(default_factory=ApprovalConfig)
+    features: FeaturesConfig = Field(default_factory=FeaturesConfig)
+    sandbox: SandboxConfig = Field(default_factory=SandboxConfig)
+    mcp: dict[Annotated[str, Field(pattern=r"^[A-Za-z][\w-]*$")], McpServerConfig] = {}
+    cluster: ClusterConfig = Field(default_factory=ClusterConfig)
+
+
+S = TypeVar("S", bound=BaseModel)
+
+
+def validated(section: type[S], settings: object, origin: str = "the configuration") -> S:
+    try:
+        return section.model_validate(settings)
+    except ValidationError as error:
+        # The values stay out of the message: one may be a token.
+        problems = (
+            f"{'.'.join(map(str, item['loc']))}: "
+            + ("no such setting" if item["type"] == "extra_forbidden" else item["msg"])
+            for item in error.errors()
+        )
+        raise ConfigError(f"{origin} is not valid: {'; '.join(problems)}") from None

@@ -1,0 +1,1 @@
+"""The built-in request types, one module for each family."""

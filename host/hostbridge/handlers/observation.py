@@ -1,0 +1,106 @@
+"""`agent_observe.*`: read-only, bounded views of the agents that share the caller's root."""
+
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from hostbridge_protocol.errors import HostError
+from hostbridge_protocol.text import clip
+
+from ..agents.agent import Agent, Status
+from ..agents.code import message_text
+from ..agents.family import Family, Record
+from ..context import Context
+from ..table import handler
+
+_MOST_LISTED = 1000
+
+
+class Observed(Record):
+    id: str
+    name: str
+    parent_id: str | None
+    depth: int
+    status: Status
+    step: str
+    model: str | None
+    prompt: str | None
+    usage: dict[str, int | float]
+
+
+class Detailed(Observed):
+    runtime: str | None
+    cell_source: str | None
+    children: int
+    error: str | None
+
+
+class Listing(Record):
+    agents: list[Observed]
+    total: int
+
+
+class Observation(Family):
+    @handler("agent_observe.list", effect="pure")
+    async def list_all(self, ctx: Context) -> Listing:
+        """The first thousand agents of the caller's tree, parents before their children."""
+        agents = list(self.caller(ctx).root.subtree())
+        return Listing(agents=[_observe(agent, 200) for agent in agents[:_MOST_LISTED]], total=len(agents))
+
+    @handler("agent_observe.get", effect="pure")
+    async def get(self, target: str, ctx: Context) -> dict[str, Detailed]:
+        """One agent, with the cell that started it."""
+        agent = self._find(ctx, target)
+        task = agent.task
+        detailed = Detailed(
+            **_observe(agent, 4000).model_dump(),
+            runtime=task.runtime if task else None,
+            # A person's notebook is theirs, and may hold what no model should see.
+            cell_source=clip(task.cell_source, 4000) if task and task.cell_source and _may_see(ctx, agent) else None,
+            children=len(agent.children),
+            error=clip(str(agent.error), 4000) if agent.error else None,
+        )
+        return {"agent": detailed}
+
+    @handler("agent_observe.recent", effect="pure")
+    async def recent(
+        self,
+        target: str,
+        ctx: Context,
+        limit: Annotated[int, Field(gt=0, le=100)] | None = None,
+        max_chars: Annotated[int, Field(gt=0, le=20_000)] | None = None,
+    ) -> dict[str, Any]:
+        """An agent's last `limit` (8) messages, each cut to `max_chars` (800)."""
+        agent, most = self._find(ctx, target), max_chars or 800
+        texts = [(message.role, message_text(message)) for message in self.host.history.messages(agent.id, limit or 8)]
+        messages = [{"role": role, "text": text[:most], "truncated": len(text) > most} for role, text in texts]
+        return {"agent": _observe(agent, 200).model_dump(), "messages": messages}
+
+    def _find(self, ctx: Context, target: str) -> Agent:
+        caller = self.caller(ctx)
+        if known := caller.children.get(target) or self.host.tree.agents.get(target):
+            found = [known] if known.root is caller.root else []
+        else:
+            found = [agent for agent in caller.root.subtree() if agent.name == target]
+        if len(found) != 1:
+            problem = "several agents are named" if found else "this tree has no agent"
+            raise HostError(f"{problem} {target!r}; agent_observe.list gives their ids", "not_found")
+        return found[0]
+
+
+def _may_see(ctx: Context, agent: Agent) -> bool:
+    return not ctx.broker.delegated or bool(agent.parent and agent.parent.task)
+
+
+def _observe(agent: Agent, prompt_chars: int) -> Observed:
+    return Observed(
+        id=agent.id,
+        name=agent.name,
+        parent_id=agent.parent.id if agent.parent else None,
+        depth=agent.depth,
+        status=agent.status,
+        step=agent.step,
+        model=agent.task.model if agent.task else None,
+        prompt=agent.task.prompt[:prompt_chars] if agent.task else None,
+        usage=vars(agent.usage),
+    )

@@ -1,0 +1,78 @@
+"""One of a kernel's ZeroMQ channels, drained straight from the loop's selector."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import zmq
+
+from hostbridge_protocol import framing, values
+from hostbridge_protocol.errors import HostError
+
+_MESSAGES_PER_TURN = 256
+
+_log = logging.getLogger("hostbridge")
+
+
+def framer_for(info: Mapping[str, Any]) -> framing.Framer:
+    return framing.Framer(info["key"].encode(), info["signature_scheme"])
+
+
+class Channel:
+    """`on_message` sees only messages with a right signature; anything malformed is dropped."""
+
+    def __init__(self, info: Mapping[str, Any], name: str, on_message: Callable[[framing.Message], None]) -> None:
+        self.framer = framer_for(info)
+        self._on_message = on_message
+        self._loop = asyncio.get_running_loop()
+        self._draining_soon = False
+        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.SUB if name == "iopub" else zmq.DEALER)
+        sock: Any = self._socket
+        # No limit on what we send, which would drop replies. The limit on what we receive stays:
+        # it pushes back on a flooding kernel, whose own queue has none and so loses nothing.
+        sock.sndhwm = 0
+        sock.maxmsgsize = values.MAX_MESSAGE_BYTES + (1 << 20)
+        sock.linger = 200
+        if info.get("curve_publickey"):
+            sock.curve_serverkey = sock.curve_publickey = info["curve_publickey"].encode()
+            sock.curve_secretkey = info["curve_secretkey"].encode()
+        if name == "iopub":
+            sock.subscribe(b"")
+        ip, port = info["ip"], info[f"{name}_port"]
+        sock.connect(
+            f"ipc://{ip}-{port}" if info["transport"] == "ipc" else f"tcp://{ip.replace('*', '0.0.0.0')}:{port}"
+        )
+        self._send = super(zmq.Socket, sock).send
+        self._fd = sock.fileno()
+        self._loop.add_reader(self._fd, self.drain)
+        self._drain_soon()
+
+    def send(self, msg_type: str, content: bytes, buffers: Sequence[bytes] = (), msg_id: str | None = None) -> None:
+        if self._fd >= 0:
+            framing.send_frames(self._send, self.framer.frame(msg_type, content, buffers, msg_id=msg_id))
+            self._drain_soon()  # the descriptor is edge-triggered, and a send can consume the edge
+
+    def drain(self) -> None:
+        self._draining_soon = False
+        for _ in range(_MESSAGES_PER_TURN):
+            if self._fd < 0:
+                return
+            try:
+                self._on_message(self.framer.parse(framing.receive_frames(self._socket.recv)))
+            except zmq.Again:
+                return
+            except (HostError, LookupError, TypeError, AttributeError) as error:
+                _log.debug("dropped a kernel's message: %r", error)
+        self._drain_soon()
+
+    def close(self, linger: bool = False) -> None:
+        if self._fd >= 0:
+            self._loop.remove_reader(self._fd)
+            self._fd = -1
+            self._socket.close(None if linger else 0)
+
+    def _drain_soon(self) -> None:
+        if not self._draining_soon:
+            self._draining_soon = True
+            self._loop.call_soon(self.drain)

@@ -1,0 +1,32 @@
+"""The template of kernels, and the first steps of each: it takes on its environment or its confinement."""
+
+import importlib
+import os
+import socket
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ..processes import confinement
+from ..processes.forkserver import ChildMain
+
+
+def preload(args: list[str], report: Callable[[str], None]) -> tuple[dict[str, Any], ChildMain]:
+    # By name, and only in this process: the host's own code never depends on the kernel's.
+    kernel = importlib.import_module(args[0])
+    kernel.preload()
+    confinement.why_not()  # loads what confining needs
+
+    def main(lifeline: socket.socket, setup: dict[str, Any]) -> None:
+        connection_file = Path(setup["connection_file"])
+        if policy := setup.get("policy"):
+            sockets = connection_file.parent
+            confinement.confine(policy, sockets.with_name("scratch"), sockets)
+        else:
+            os.environ.update(setup["env"])
+            os.chdir(setup["cwd"])
+            tempfile.tempdir = None
+        kernel.main(lifeline, str(connection_file), confined=bool(policy))
+
+    return {}, main

@@ -1,0 +1,1 @@
+"""Model calls: the providers, and the one ledger that every call is paid from."""

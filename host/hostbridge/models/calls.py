@@ -1,0 +1,128 @@
+"""A model call from end to end: replay, a slot, a reservation, the record, the attempt, and retries."""
+
+import asyncio
+import collections
+import hashlib
+import json
+import os
+import random
+from collections.abc import Callable
+from dataclasses import replace
+
+from ..config import Config
+from ..secrets import redact
+from ..store.history import History
+from ..store.recorder import Recorder
+from .base import Model, ModelError, OnText, Prompt, Reply, Usage
+from .catalog import Catalog
+from .ledger import Ledger
+
+_DEFAULT_OUTPUT_TOKENS = 4096  # sent as the cap only when a token or dollar budget needs one
+_TOOL_TOKENS = 600  # what providers add to a prompt that offers a tool
+_FIRST_BACKOFF_S = 0.25
+_LONGEST_BACKOFF_S = 60
+
+
+class ModelCalls:
+    def __init__(self, config: Config, catalog: Catalog, ledger: Ledger, recorder: Recorder, resumed: bool) -> None:
+        self._config = config.models
+        self._catalog = catalog
+        self._ledger = ledger
+        self._recorder = recorder
+        self._history = History(recorder.database)
+        self._resumed = resumed
+        self._slots = asyncio.Semaphore(config.agents.max_model_calls_in_flight)
+        self._asked: collections.Counter[bytes] = collections.Counter()
+
+    async def complete(
+        self,
+        name: str,
+        prompt: Prompt,
+        agent_id: str,
+        charge: Callable[[Usage], None],
+        on_text: OnText | None = None,
+        input_tokens: int | None = None,
+    ) -> Reply:
+        """`input_tokens` is an upper bound, if the caller knows a tighter one than the prompt's bytes."""
+        prompt = replace(prompt, temperature=self._config.temperature, max_tokens=self._config.max_output_tokens)
+        key = self._key(name, prompt)
+        if self._config.replay_cache or self._resumed:
+            within = None if self._config.replay_cache else self._recorder.session_id
+            if recorded := self._history.recorded_reply(key, within):
+                return recorded
+        model = await self._catalog.open(name)
+        input_tokens = input_tokens or prompt_size(prompt)
+        attempts = 0
+        async with self._ledger.working():
+            while True:
+                try:
+                    async with self._slots:
+                        return await self._attempt(model, prompt, key, input_tokens, agent_id, charge, on_text)
+                except ModelError as error:
+                    attempts += 1
+                    if error.retry_after is None or attempts > self._config.retries:
+                        tries = f" (after {attempts} attempts)" if attempts > 1 else ""
+                        raise ModelError(redact(f"{error}{tries}"), error.code) from None
+                    backoff = _FIRST_BACKOFF_S * 2 ** (attempts - 1) * random.uniform(1, 1.5)
+                    await asyncio.sleep(min(_LONGEST_BACKOFF_S, max(backoff, error.retry_after)))
+
+    async def _attempt(
+        self,
+        model: Model,
+        prompt: Prompt,
+        key: str,
+        input_tokens: int,
+        agent_id: str,
+        charge: Callable[[Usage], None],
+        on_text: OnText | None,
+    ) -> Reply:
+        def cost(inputs: int, outputs: int, reply: Reply | None = None) -> float:
+            return self._catalog.cost(model, inputs, outputs, reply) or 0.0
+
+        reservation = await self._ledger.reserve(input_tokens, prompt.max_tokens or _DEFAULT_OUTPUT_TOKENS, cost)
+        if self._ledger.caps_output:
+            prompt = replace(prompt, max_tokens=reservation.max_tokens)
+        call_id, spent, reply = os.urandom(12).hex(), Usage(), None
+        try:
+            self._recorder.model_call_started(call_id, agent_id, model.name, key, reservation.worst)
+            await self._recorder.database.committed()
+            spent = reservation.worst
+            async with asyncio.timeout(self._config.timeout_s):
+                reply = await model.complete(prompt, on_text)
+            if reply.input_tokens is not None and reply.output_tokens is not None:
+                counts = reply.input_tokens, reply.output_tokens
+                spent = Usage(1, *counts, cost(*counts, reply))
+            return reply
+        except ModelError as error:
+            spent = spent if error.billed else Usage(1)
+            raise
+        except TimeoutError:
+            late = f"{model.name} did not finish within {self._config.timeout_s:g} s (models.timeout_s)"
+            raise ModelError(late, "timeout", retry_after=0) from None
+        finally:
+            self._ledger.settle(reservation, spent)
+            charge(spent)
+            self._recorder.model_call_ended(call_id, spent, reply)
+            self._recorder.seconds(self._ledger.seconds)
+
+    def _key(self, name: str, prompt: Prompt) -> str:
+        """The same request asked n times has n keys, so that a replay keeps its samples apart."""
+        messages = [[message.role, message.text, message.calls] for message in prompt.messages]
+        request = [
+            name,
+            prompt.system,
+            messages,
+            prompt.with_tool,
+            prompt.thinking,
+            prompt.temperature,
+            prompt.max_tokens,
+        ]
+        digest = hashlib.sha256(json.dumps(request).encode()).digest()[:16]
+        self._asked[digest] += 1
+        return f"{digest.hex()}-{self._asked[digest]}"
+
+
+def prompt_size(prompt: Prompt) -> int:
+    """An upper bound on the prompt's tokens."""
+    fixed = len(prompt.system.encode(errors="replace")) + 16 + _TOOL_TOKENS * prompt.with_tool
+    return fixed + sum(message.size() for message in prompt.messages)

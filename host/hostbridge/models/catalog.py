@@ -1,0 +1,95 @@
+"""Which models a session may use, and the clients for them."""
+
+import asyncio
+from functools import partial
+
+from hostbridge_protocol.errors import HostError, describe
+
+from ..config import Config
+from ..threads import in_thread
+from .base import Message, Model, Reply
+
+LOCAL = "local:"
+
+
+class Catalog:
+    def __init__(self, config: Config, given: Model | None, hint: str) -> None:
+        self.default = given.name if given else config.model
+        self.names = list(dict.fromkeys(filter(None, [self.default, *config.models.allowed])))
+        self._config = config
+        self._hint = hint
+        self._given = given
+        self._opening: dict[str, asyncio.Task[Model]] = {}
+
+    def choose(self, wanted: str | None) -> str:
+        """The full name of an allowed model. `wanted` may leave out the provider."""
+        if wanted is None and self.default:
+            return self.default
+        if not self.names or wanted is None:
+            raise HostError(
+                'no model is set. Put model = "openai-chat:NAME", "anthropic:NAME" or "local:ID" in hostbridge.toml, '
+                "or set HOSTBRIDGE_MODEL; export the provider's key, such as OPENAI_API_KEY; then restart the "
+                f"kernel. {self._hint}".strip(),
+                "no_model",
+            )
+        matches = (
+            [wanted] if wanted in self.names else [name for name in self.names if name.partition(":")[2] == wanted]
+        )
+        if len(matches) != 1:
+            choices = ", ".join(self.names)
+            raise HostError(
+                f"the model {wanted!r} is not allowed; use {choices}, or add it to models.allowed", "denied"
+            )
+        return matches[0]
+
+    def prepare(self) -> None:
+        """Open the default model's client in the background. A local one waits until it is needed."""
+        if self.default and not self.default.startswith(LOCAL):
+            self._start(self.default)
+
+    async def open(self, name: str) -> Model:
+        opening = self._start(name)
+        model = opening.result() if opening.done() else await asyncio.shield(opening)
+        if self._config.budget.usd is not None and self.cost(model, 1, 1) is None:
+            raise HostError(
+                f"budget.usd is set, but the price of {name} is not known; add it in dollars per million tokens, "
+                f'as in [models.prices] "{name}" = {{ input = 1.0, output = 4.0 }}',
+                "price_unknown",
+            )
+        return model
+
+    def cost(self, model: Model, input_tokens: int, output_tokens: int, reply: Reply | None = None) -> float | None:
+        prices = self._config.models.prices
+        if price := prices.get(model.name) or prices.get(model.name.partition(":")[2]):
+            return (input_tokens * price.input + output_tokens * price.output) / 1e6
+        return model.cost(reply or Reply(Message("assistant", ""), input_tokens, output_tokens))
+
+    async def close(self) -> None:
+        for opening in list(self._opening.values()):
+            if not opening.cancel() and not opening.cancelled() and not opening.exception():
+                await opening.result().close()
+
+    def _start(self, name: str) -> asyncio.Task[Model]:
+        opening = self._opening.get(name)
+        if opening is None or (opening.done() and opening.exception()):
+            opening = self._opening[name] = asyncio.create_task(self._load(name))
+            opening.add_done_callback(lambda task: task.cancelled() or task.exception())
+        return opening
+
+    async def _load(self, name: str) -> Model:
+        if self._given and name == self._given.name:
+            return self._given
+        try:
+            return await in_thread(partial(_client, name))
+        except Exception as error:
+            raise HostError(f"cannot use the model {name}: {describe(error)}", "model_error") from error
+
+
+def _client(name: str) -> Model:
+    if name.startswith(LOCAL):
+        from .local import LocalModel
+
+        return LocalModel(name)
+    from .provider import ProviderModel
+
+    return ProviderModel(name)

@@ -1,0 +1,119 @@
+"""What model-written code may touch when it runs as a real process. `linux.py` is what enforces it."""
+
+import importlib.util
+import os
+import site
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..config import ConfigError
+
+_SYSTEM = """
+    /bin /lib /lib32 /lib64 /sbin /usr/bin /usr/lib /usr/lib32 /usr/lib64 /usr/libexec /usr/sbin /usr/share
+    /usr/local/bin /usr/local/lib /usr/local/share /nix/store /var/cache/fontconfig
+    /etc/alternatives /etc/fonts /etc/ld.so.cache /etc/localtime /etc/mime.types /etc/os-release /etc/timezone
+    /proc/cpuinfo /proc/meminfo /proc/stat /sys/devices/system/cpu /sys/kernel/mm/transparent_hugepage
+    /dev/random /dev/urandom
+"""
+_FOR_THE_NETWORK = """
+    /etc/ca-certificates /etc/gai.conf /etc/host.conf /etc/hosts /etc/nsswitch.conf /etc/pki/ca-trust
+    /etc/pki/tls/certs /etc/resolv.conf /etc/services /etc/ssl/certs /etc/ssl/openssl.cnf
+"""
+_OUR_PACKAGES = ("hostbridge", "hostbridge_kernel", "hostbridge_protocol")
+
+
+class Policy(NamedTuple):
+    read: list[str]
+    write: list[str]
+    hidden: list[str]  # not readable even below a `read` entry
+    network: bool
+    memory_mb: int
+
+
+def why_not() -> str | None:
+    """Why this system cannot confine a process, or None if it can."""
+    if sys.platform != "linux":
+        return "confinement needs Linux"
+    from . import linux
+
+    return linux.why_not()
+
+
+def confine(policy: dict[str, Any], scratch: Path, sockets: Path | None = None) -> None:
+    """In a fresh single-threaded fork: give up everything but the policy and `scratch`, for good."""
+    from . import linux
+
+    rules = Policy(**policy)
+    hidden = [Path(path) for path in rules.hidden]
+    readable = [
+        *_SYSTEM.split(),
+        *_FOR_THE_NETWORK.split() * rules.network,
+        *map(str, installation()),
+        *rules.read,
+    ]
+    files: list[str] = []
+    folders: list[str] = []
+    for path in {Path(path).resolve() for path in readable}:
+        for part, is_whole in _without(path, hidden):
+            (files if is_whole else folders).append(str(part))
+    scratch.mkdir(exist_ok=True)
+    linux.confine(files, folders, [str(scratch), *rules.write], sockets, rules.network, rules.memory_mb << 20)
+    os.chdir(scratch)
+    os.environ.update(HOME=str(scratch), TMPDIR=str(scratch))
+    tempfile.tempdir = str(scratch)
+
+
+def installation() -> set[Path]:
+    """The Python installation. Not all of `sys.path`, which may name a project folder with its secrets."""
+    found = {sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib", "scripts")}
+    found.update(site.getsitepackages(), [site.getusersitepackages()] * bool(site.ENABLE_USER_SITE))
+    for prefix in (sys.prefix, sys.base_prefix):
+        found.update(os.path.join(prefix, name) for name in ("bin", "lib", "lib64", "pyvenv.cfg"))
+    for name in _OUR_PACKAGES:
+        if spec := importlib.util.find_spec(name):
+            found.update(spec.submodule_search_locations or ())
+    return {Path(path).resolve() for path in found}
+
+
+def make_policy(
+    read: Sequence[Path],
+    write: Sequence[Path],
+    network: bool,
+    memory_mb: int,
+    secret: Iterable[Path],
+    code: Iterable[Path],
+) -> Policy:
+    """`secret` is what confined code must never read, and `code` what the host runs."""
+    hidden = [path.resolve() for path in secret]
+    guarded = [*hidden, *(path.resolve() for path in code), *installation()]
+    # Below these, a file is harmless; in them, it could replace a module or another runtime's socket.
+    searched = [Path(path).resolve() for path in (*filter(None, sys.path), tempfile.gettempdir(), "/tmp")]
+    for grant in (path.resolve() for path in write):
+        covered = [path for path in (*guarded, *searched) if path.is_relative_to(grant)]
+        if covered := covered or [path for path in guarded if grant.is_relative_to(path)]:
+            raise ConfigError(
+                f"agents.write = {grant} would let an agent change {covered[0]}; grant a folder of its own"
+            )
+    for grant in (*read, *write):
+        if not grant.exists():
+            raise ConfigError(f"{grant} is granted to agents, but does not exist")
+    read_paths, write_paths = ([str(path.resolve()) for path in paths] for paths in (read, write))
+    return Policy(read_paths, write_paths, list(map(str, hidden)), network, memory_mb)
+
+
+def _without(path: Path, hidden: list[Path]) -> Iterator[tuple[Path, bool]]:
+    """Landlock can only allow. So a folder that holds something hidden is allowed entry by entry."""
+    temps = {Path(tempfile.gettempdir()).resolve(), Path("/tmp").resolve()}
+    if any(map(path.is_relative_to, hidden)) or (path.parent in temps and path.name.startswith("hostbridge-")):
+        return
+    if not any(other.is_relative_to(path) for other in (*hidden, *temps)):
+        yield path, True
+    elif os.access(path, os.R_OK):
+        yield path, False
+        for entry in path.iterdir():
+            if not entry.is_symlink():
+                yield from _without(entry, hidden)

@@ -1,0 +1,114 @@
+"""Walking and removing folders that untrusted code has written, without ever following a link."""
+
+import contextlib
+import itertools
+import os
+import stat
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO
+
+MAX_FOLDER_DEPTH = 64
+_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+
+StrPath = str | os.PathLike[str]
+
+
+class TooDeepError(OSError):
+    pass
+
+
+def walk(root: StrPath, live: bool = False) -> Iterator[tuple[str, os.stat_result, int]]:
+    """Each entry's relative name, its status and its open folder. Folders come before what they hold.
+
+    With `live`, entries may vanish or change kind meanwhile.
+    """
+    fd = os.open(root, _FOLDER)
+    try:
+        yield from _walk(fd, "", 1, contextlib.suppress(FileNotFoundError, NotADirectoryError) if live else None)
+    finally:
+        os.close(fd)
+
+
+def _walk(
+    fd: int, prefix: str, depth: int, tolerance: contextlib.suppress | None
+) -> Iterator[tuple[str, os.stat_result, int]]:
+    if depth > MAX_FOLDER_DEPTH:
+        raise TooDeepError(f"folders are nested more than {MAX_FOLDER_DEPTH} deep")
+    for name in sorted(os.listdir(fd)):
+        with tolerance or contextlib.nullcontext():
+            status = os.lstat(name, dir_fd=fd)
+            yield prefix + name, status, fd
+            if stat.S_ISDIR(status.st_mode):
+                inner = os.open(name, _FOLDER, dir_fd=fd)
+                try:
+                    yield from _walk(inner, f"{prefix}{name}/", depth + 1, tolerance)
+                finally:
+                    os.close(inner)
+
+
+def remove_tree(root: StrPath) -> None:
+    """Unlike `shutil.rmtree`, this survives any depth and any permissions. A missing folder is no error."""
+    try:
+        os.rmdir(root)
+    except FileNotFoundError:
+        pass
+    except OSError:
+        os.chmod(root, 0o700)
+        top = os.open(root, _FOLDER)
+        try:
+            _flatten(top)
+        finally:
+            os.close(top)
+        os.rmdir(root)
+
+
+def _flatten(top: int) -> None:
+    """Empty the folder by moving each nested one up to the top, so that nothing recurses."""
+    names = (f"{os.urandom(8).hex()}-{number}" for number in itertools.count())
+    waiting = ["."]
+    while waiting:
+        folder = waiting.pop()
+        fd = os.open(folder, _FOLDER, dir_fd=top)
+        try:
+            for entry in list(os.scandir(fd)):
+                if entry.is_dir(follow_symlinks=False):
+                    os.chmod(entry.name, 0o700, dir_fd=fd)
+                    waiting.append(next(names))
+                    os.rename(entry.name, waiting[-1], src_dir_fd=fd, dst_dir_fd=top)
+                else:
+                    os.unlink(entry.name, dir_fd=fd)
+        finally:
+            os.close(fd)
+        if folder != ".":
+            os.rmdir(folder, dir_fd=top)
+
+
+@contextlib.contextmanager
+def staged(folder: Path, sync: bool = True) -> Iterator[tuple[IO[bytes], Callable[[str], None]]]:
+    """A new file, and a function that gives it a name in `folder` at once and whole, never replacing one.
+
+    Where the system can, the file has no name at all until then, so a killed process leaves nothing.
+    With `sync` it also survives a power cut.
+    """
+    with contextlib.ExitStack() as stack:
+        place = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        stack.callback(os.close, place)
+        file: IO[bytes]
+        try:
+            file = stack.enter_context(open(os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o600), "w+b"))
+            source = f"/proc/self/fd/{file.fileno()}"
+        except (AttributeError, OSError):
+            file = stack.enter_context(tempfile.NamedTemporaryFile(dir=folder, prefix=".staged-"))
+            source = file.name
+
+        def publish(name: str) -> None:
+            file.flush()
+            if sync:
+                os.fsync(file.fileno())
+            os.link(source, name, dst_dir_fd=place)
+            if sync:
+                os.fsync(place)
+
+        yield file, publish

@@ -1,0 +1,247 @@
+"""The host's handle on a template process, and on the children forked from it."""
+
+import asyncio
+import collections
+import contextlib
+import itertools
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from hostbridge_protocol import packets, values
+from hostbridge_protocol.errors import HostError
+
+from ..threads import in_thread
+from . import system
+from .files import remove_tree
+from .streams import PacketStream, TextPipe
+
+# All that a template inherits. Its children can read their own environment, so no key may be in it.
+_INHERITED = ("PATH", "LANG", "LANGUAGE", "TZ", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "VIRTUAL_ENV")
+_INHERITED_PYTHON = (
+    "PYTHONPATH PYTHONHOME PYTHONUSERBASE PYTHONNOUSERSITE PYTHONHASHSEED PYTHONUTF8 PYTHONPYCACHEPREFIX "
+    "PYTHONDONTWRITEBYTECODE PYTHONWARNINGS"
+)
+_FORKS_IN_FLIGHT = 32  # far fewer requests than fit in the socket's buffer
+_LONGEST_TEMP_PATH = 50  # a Unix socket's whole path must fit in 104 bytes
+
+
+class Child:
+    """A forked process. Its owner sets `on_output` and the callbacks of `stream`."""
+
+    def __init__(self, channel: socket.socket, pipes: Sequence[int], max_packet_bytes: int) -> None:
+        self.pid = 0
+        self.killed_for: str | None = None
+        self.exited: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+        self.on_output: Callable[[str, str], None] = lambda name, text: None
+        self.stream = PacketStream(channel, lambda packet: None, lambda error: None, max_packet_bytes)
+        self._pipes = [self._pipe(fd, name) for fd, name in zip(pipes, ("stdout", "stderr"), strict=True)]
+
+    def send_signal(self, number: int = signal.SIGKILL) -> None:
+        """Signal the child's whole process group."""
+        if self.pid and not self.exited.done():
+            system.kill_group(self.pid, number)
+
+    def kill_for(self, reason: str) -> None:
+        self.killed_for = reason
+        self.send_signal()
+
+    def drain(self) -> None:
+        for pipe in self._pipes:
+            pipe.drain()
+
+    async def end(self) -> int:
+        """Kill the child if it still runs, take its last output and release its descriptors."""
+        self.send_signal()
+        try:
+            return await asyncio.shield(self.exited)
+        finally:
+            self.drain()
+            self.release()
+
+    def release(self) -> None:
+        self.stream.close()
+        for pipe in self._pipes:
+            pipe.close()
+
+    def _pipe(self, fd: int, name: str) -> TextPipe:
+        return TextPipe(fd, lambda text: self.on_output(name, text))
+
+
+class ForkServer:
+    """The conversation with one template process, from its loading to its end."""
+
+    def __init__(self, control: socket.socket, folder: Path, on_step: Callable[[str], None]) -> None:
+        self.folder = folder
+        self.ready: asyncio.Future[dict[str, Any]] = asyncio.get_running_loop().create_future()
+        self.ended = asyncio.Event()
+        self._on_step = on_step
+        self._control = PacketStream(control, self._hear, self._on_end)
+        self._forking: collections.deque[tuple[Child, asyncio.Future[None]]] = collections.deque()
+        self._children: dict[int, Child] = {}
+        self._slots = asyncio.Semaphore(_FORKS_IN_FLIGHT)
+        self._names = itertools.count()
+
+    def new_folder(self) -> Path:
+        """A folder for one child, which the template removes at its own end if nobody has."""
+        folder = self.folder / str(next(self._names))
+        folder.mkdir()
+        return folder
+
+    async def fork(self, setup: Mapping[str, Any], max_packet_bytes: int = values.MAX_MESSAGE_BYTES) -> Child:
+        async with self._slots:
+            if self._control.closed:
+                raise HostError("the template process has ended", "worker_lost")
+            with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
+                channel, far = socket.socketpair()
+                ours.enter_context(channel)
+                fds, pipes = [theirs.enter_context(far).fileno()], []
+                for _ in range(2):
+                    read, write = os.pipe()
+                    ours.callback(os.close, read)
+                    theirs.callback(os.close, write)
+                    pipes.append(read)
+                    fds.append(write)
+                socket.send_fds(self._control.socket, [b"f"], fds)
+                ours.pop_all()
+            child = Child(channel, pipes, max_packet_bytes)
+            child.stream.send(packets.encode(packets.SETUP, 0, *values.pack(dict(setup))))
+            started = asyncio.get_running_loop().create_future()
+            self._forking.append((child, started))
+            try:
+                await started
+            except BaseException:
+                child.send_signal()
+                child.release()
+                raise
+            return child
+
+    def hang_up(self) -> None:
+        """Ask the template to kill its children and exit; `ended` follows."""
+        if not self._control.closed:
+            with contextlib.suppress(OSError):
+                self._control.socket.shutdown(socket.SHUT_WR)
+
+    def _hear(self, packet: packets.Packet) -> None:
+        news = values.unpack(packet.text)
+        if "step" in news:
+            self._on_step(news["step"])
+        elif "ready" in news:
+            self.ready.set_result(news["ready"])
+        elif "exited" in news:
+            self._children.pop(news["exited"]).exited.set_result(news["code"])
+        elif not self.ready.done():
+            self.ready.set_exception(HostError(news["refused"], "start_failed"))
+        else:
+            child, started = self._forking.popleft()
+            if "started" in news:
+                child.pid = news["started"]
+                self._children[child.pid] = child
+            if started.cancelled():
+                child.send_signal()
+            elif child.pid:
+                started.set_result(None)
+            else:
+                started.set_exception(HostError(f"cannot start a process: {news['refused']}", "start_failed"))
+
+    def _on_end(self, error: HostError | None) -> None:
+        unanswered: list[asyncio.Future[Any]] = [self.ready, *(started for _, started in self._forking)]
+        for waiting in unanswered:
+            if not waiting.done():
+                waiting.set_exception(HostError("the template process ended unexpectedly", "worker_lost"))
+        self.ready.exception()  # nobody may be waiting for it
+        for child in self._children.values():
+            child.send_signal()
+            child.exited.set_result(-signal.SIGKILL)
+        self._children.clear()
+        self.ended.set()
+
+
+class Template:
+    """Starts a template of `module` when one is first needed, and again if it has died."""
+
+    def __init__(self, module: str, args: Sequence[str] = (), env: Mapping[str, str] | None = None) -> None:
+        self._command = module, args
+        self._env = env or {}
+        self._server: ForkServer | None = None
+        self._watchers: set[asyncio.Task[None]] = set()
+        self._listeners: list[Callable[[str], None]] = []
+        self._closed = False
+
+    def start(self) -> ForkServer:
+        """Begin loading, without waiting for it."""
+        if self._closed:
+            raise HostError("the session is closed", "host_gone")
+        if self._server is None or self._server.ended.is_set():
+            self._server = self._spawn()
+        return self._server
+
+    async def server(self, on_step: Callable[[str], None] | None = None) -> ForkServer:
+        server = self.start()
+        if not server.ready.done():
+            self._listeners.append(listener := on_step or (lambda step: None))
+            try:
+                await asyncio.wait([server.ready])
+            finally:
+                self._listeners.remove(listener)
+        if server.ready.exception() and self._server is server:
+            self._server = None
+        server.ready.result()
+        return server
+
+    async def close(self) -> None:
+        self._closed = True
+        if self._server:
+            self._server.hang_up()
+        await asyncio.gather(*self._watchers)
+
+    def _spawn(self) -> ForkServer:
+        system.allow_many_descriptors()
+        temp = tempfile.gettempdir()
+        folder = Path(temp if len(temp) <= _LONGEST_TEMP_PATH else "/tmp", f"hostbridge-{os.urandom(8).hex()}")
+        names = (*_INHERITED, *_INHERITED_PYTHON.split())
+        env = {name: value for name, value in os.environ.items() if name in names or name.startswith("LC_")}
+        module, args = self._command
+        control, far = socket.socketpair()
+        with far:
+            command = ["-P", "-m", f"{__package__}.forkserver", str(far.fileno()), module]
+            try:
+                # In a session of its own, out of reach of the terminal's Ctrl-C.
+                process = subprocess.Popen(
+                    [sys.executable, *command, str(folder), *args],
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.DEVNULL,
+                    env={**env, **self._env},
+                    pass_fds=[far.fileno()],
+                    start_new_session=True,
+                )
+            except OSError:
+                control.close()
+                raise
+        server = ForkServer(control, folder, self._tell_listeners)
+        watcher = asyncio.create_task(_bury(process, server))
+        self._watchers.add(watcher)
+        watcher.add_done_callback(self._watchers.discard)
+        return server
+
+    def _tell_listeners(self, step: str) -> None:
+        for listener in self._listeners:
+            listener(step)
+
+
+async def _bury(process: subprocess.Popen[bytes], server: ForkServer) -> None:
+    await server.ended.wait()
+    system.kill_group(process.pid)
+    await in_thread(process.wait)
+    # Left only by a template that was killed. Its dying children may still be writing for a moment.
+    for _ in range(20):
+        with contextlib.suppress(OSError):
+            await in_thread(lambda: remove_tree(server.folder))
+            break
+        await asyncio.sleep(0.05)

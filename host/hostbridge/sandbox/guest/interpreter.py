@@ -1,0 +1,128 @@
+"""Runs the user's code: a whole program, one cell of many, or source that is still arriving."""
+
+import ast
+import asyncio
+import atexit
+import builtins
+import gc
+import inspect
+import linecache
+import sys
+import traceback
+import types
+from typing import Any
+
+from hostbridge_protocol import values
+from hostbridge_protocol.client import CellApi
+from hostbridge_protocol.errors import HostError
+from hostbridge_protocol.text import clip
+
+from .statements import StatementBuffer
+from .transport import GuestTransport
+
+_FLAGS = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+_PROGRAM = "<sandbox>"
+_MAX_ERROR_CHARS = 20_000
+
+
+class Interpreter:
+    def __init__(self) -> None:
+        self.transport = GuestTransport()
+        self._api = CellApi(self.transport)
+        # As builtins, the API is there for imported modules too and stays out of the user's globals.
+        vars(builtins).update(self._api.names)
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self.forget()
+
+    def forget(self) -> None:
+        sys.modules["__main__"] = main = types.ModuleType("__main__")
+        self._namespace = vars(main)
+        self._cells = 0
+        self._last: Any = None
+        self._arriving = StatementBuffer()
+
+    def execute(self, request: dict[str, Any]) -> values.Packed:
+        """`mode` is `program`, `part` (of a program, with more to come), `cell` or `agent` (set-up)."""
+        mode = request["mode"]
+        if "inputs" in request:
+            self._namespace["inputs"] = request.pop("inputs")
+        try:
+            try:
+                if mode == "agent":
+                    self._api.skills.install(request["skills"])
+                    self._namespace["context"] = None
+                    if request["has_context"]:
+                        self._api.fetch_context(self._namespace)
+                elif mode == "cell":
+                    return values.pack({"result": self._cell(request["code"])})
+                else:
+                    self._program(request["code"], complete=mode == "program")
+            except SystemExit as stop:
+                if stop.code not in (None, 0):
+                    raise
+                self._last = None
+                self._arriving.discard_the_rest()
+            return self._finish() if mode == "program" else values.pack({"result": None})
+        except BaseException as error:
+            return values.pack({"error": _report(error)})
+        finally:
+            self._flush(request)
+
+    def _program(self, code: str, complete: bool) -> None:
+        ready = self._arriving.take(code, complete)
+        linecache.cache[_PROGRAM] = (0, None, self._arriving.lines, _PROGRAM)
+        for tree in ready:
+            self._last = self._run(tree, _PROGRAM)
+
+    def _cell(self, code: str) -> str | None:
+        self._cells += 1
+        name = f"<cell {self._cells}>"
+        linecache.cache[name] = (0, None, code.splitlines(keepends=True), name)
+        value = self._run(compile(code, name, "exec", _FLAGS | ast.PyCF_ONLY_AST), name)
+        return None if value is None else clip(repr(value), 1 << 20)
+
+    def _run(self, tree: ast.Module, name: str) -> Any:
+        """Run the statements, and return the value of the last one if it is an expression."""
+        last = tree.body[-1] if tree.body else None
+        parts = []
+        if isinstance(last, ast.Expr):
+            tree.body.pop()
+            parts.append(compile(ast.Expression(last.value), name, "eval", _FLAGS))
+        if tree.body:
+            parts.insert(0, compile(tree, name, "exec", _FLAGS))
+        value = None
+        for code in parts:
+            value = eval(code, self._namespace)
+            if code.co_flags & inspect.CO_COROUTINE:
+                self._loop = self._loop or asyncio.new_event_loop()
+                value = self._loop.run_until_complete(value)
+        return value
+
+    def _finish(self) -> values.Packed:
+        atexit._run_exitfuncs()
+        try:
+            return values.pack({"result": self._namespace.get("result", self._last)})
+        except values.UnsendableError as error:
+            report = {"code": "invalid_result", "type": "TypeError", "message": str(error), "traceback": ""}
+            return values.pack({"error": report})
+
+    def _flush(self, request: dict[str, Any]) -> None:
+        if request.get("close_files"):
+            # As an exiting interpreter does, so that a file left open loses nothing.
+            self._last = None
+            self._namespace.clear()
+            gc.collect()
+
+
+def _report(error: BaseException) -> dict[str, str]:
+    summary = traceback.TracebackException.from_exception(error, lookup_lines=False)
+    chain = [summary]
+    for link in chain:
+        link.stack[:] = [frame for frame in link.stack if frame.filename.startswith((_PROGRAM, "<cell "))]
+        chain += [other for other in (link.__cause__, link.__context__, *(link.exceptions or ())) if other]
+    return {
+        "code": error.code if isinstance(error, HostError) else "exception",
+        "type": type(error).__name__,
+        "message": clip(str(error) if isinstance(error, SyntaxError) else str(summary), _MAX_ERROR_CHARS),
+        "traceback": clip("".join(summary.format()), _MAX_ERROR_CHARS),
+    }

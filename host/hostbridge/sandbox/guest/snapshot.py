@@ -1,0 +1,94 @@
+"""What happens once, while the guest is built: only modules imported here are in its memory image.
+
+During the build the standard library is the folder /python and /0 is writable. A running guest sees
+/0/root as /, where `python` is a zip archive, so every module's path stays true.
+"""
+
+import compileall
+import contextlib
+import importlib
+import importlib.util
+import marshal
+import os
+import py_compile
+import sys
+import zipfile
+import zipimport
+from pathlib import Path
+from typing import Any
+
+_ROOT = Path("/0/root")
+_LEFT_OUT = {"__pycache__", "idlelib", "turtledemo", "ensurepip", "site-packages", "config-3.14-wasm32-wasi"}
+# A late import costs 20 to 100 ms in every Run; a module in the image costs nothing until it is touched.
+_COMMON = """
+    _strptime abc argparse array ast asyncio atexit base64 binascii bisect calendar cmath codecs collections
+    colorsys concurrent.futures configparser contextlib contextvars copy csv dataclasses datetime decimal
+    difflib dis doctest email email.message email.mime.multipart email.mime.text email.parser email.policy
+    email.utils encodings.ascii encodings.cp1252 encodings.cp437 encodings.idna encodings.latin_1
+    encodings.unicode_escape encodings.utf_16 encodings.utf_16_be encodings.utf_16_le encodings.utf_32
+    encodings.utf_8_sig enum filecmp fileinput fnmatch fractions functools getopt gettext glob graphlib gzip
+    hashlib heapq hmac html html.parser http http.cookies importlib.resources inspect io ipaddress itertools
+    json keyword linecache locale logging math mimetypes numbers operator pathlib pickle platform plistlib
+    pprint queue quopri random re reprlib sched secrets shlex shutil sqlite3 statistics string struct
+    sysconfig tarfile tempfile textwrap threading time timeit tokenize tomllib traceback types typing
+    unicodedata unittest unittest.mock urllib.parse uuid warnings wave weakref xml.dom.expatbuilder
+    xml.dom.minidom xml.etree.ElementTree xml.sax.saxutils zipfile zlib zoneinfo zoneinfo._common tzdata
+    tzdata.zoneinfo importlib.resources._adapters importlib.readers _pylong _colorize
+"""
+
+
+def export_library() -> None:
+    """Write the standard library and the time zones out, compiled, for imports that come late."""
+    with zipfile.ZipFile(_ROOT / "python", "w") as archive:
+        for base, top in ((Path("/python"), ""), (Path("/0"), "tzdata")):
+            for folder, folders, files in os.walk(base / top):
+                folders[:] = sorted(set(folders) - _LEFT_OUT)
+                for path in sorted(Path(folder, name) for name in files):
+                    _export(archive, str(path.relative_to(base)), path.read_bytes())
+    unchecked = py_compile.PycInvalidationMode.UNCHECKED_HASH
+    compileall.compile_dir(_ROOT / "packages", ddir="/packages", quiet=2, invalidation_mode=unchecked)
+
+
+def _export(archive: zipfile.ZipFile, name: str, data: bytes) -> None:
+    if not name.endswith(".py"):
+        archive.writestr(name, data)
+        return
+    archive.writestr(name, data, zipfile.ZIP_DEFLATED)  # only `inspect` and tracebacks read the source
+    code = marshal.dumps(compile(data, f"/python/{name}", "exec", dont_inherit=True))
+    unchecked_hash = (1).to_bytes(4, "little") + bytes(8)
+    archive.writestr(f"{name}c", importlib.util.MAGIC_NUMBER + unchecked_hash + code)
+
+
+def import_common_modules() -> None:
+    for name in _COMMON.split():
+        importlib.import_module(name)
+    # First uses that compile patterns or load tables.
+    modules = sys.modules
+    modules["datetime"].datetime.strptime("2024-01-02", "%Y-%m-%d")
+    modules["sysconfig"].get_config_vars()
+    modules["mimetypes"].init([])
+    modules["string"].Template("$a").substitute(a=1)
+    modules["urllib.parse"].quote("a b")
+    modules["argparse"].ArgumentParser(prog="a").parse_args([])
+    with contextlib.closing(modules["sqlite3"].connect(":memory:")) as database:
+        database.execute("select 1")
+
+
+def use_exported_library() -> None:
+    internals = vars(zipimport)
+    internals["_zip_directory_cache"]["/python"] = internals["_read_directory"](str(_ROOT / "python"))
+    for name, module in sys.modules.items():
+        if name.partition(".")[0] == "tzdata":
+            module.__path__ = [f"/python/{name.replace('.', '/')}"]
+        if hasattr(module, "__path__") and module.__path__ and module.__path__[0].startswith("/python/"):
+            # Its resources and its submodules are in the archive from now on.
+            loader: Any = zipimport.zipimporter.__new__(zipimport.zipimporter)
+            parent = os.path.dirname(module.__path__[0]).removeprefix("/python").lstrip("/")
+            loader.archive, loader.prefix = "/python", parent and f"{parent}/"
+            module.__loader__ = loader
+            if module.__spec__:
+                module.__spec__.loader = loader
+    sys.path[:] = ["/python", "/packages", ""]
+    sys.path_importer_cache.clear()
+    sys.dont_write_bytecode = True
+    os.environ.clear()

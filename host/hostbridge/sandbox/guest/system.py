@@ -1,0 +1,77 @@
+"""Mends the places where CPython on WASI differs from the CPython that people write for."""
+
+import asyncio
+import os
+import random
+import sys
+import tempfile
+import time
+import zoneinfo
+from collections.abc import Sequence
+from pathlib import Path
+
+from .loop import GuestLoop
+from .transport import GuestTransport
+
+_NEEDS = {
+    "a C library that the sandbox's CPython was built without": "_bz2 _lzma _zstd _ssl _hashlib _dbm _gdbm _uuid",
+    "native code, which the sandbox cannot load": "_ctypes",
+    "processes or threads, which the sandbox does not have": (
+        "_multiprocessing _posixshmem _posixsubprocess _interpreters _interpqueues _interpchannels"
+    ),
+    "a terminal or a screen, which the sandbox does not have": "_curses _curses_panel _tkinter readline termios",
+    "an operating system, which the sandbox does not have": "fcntl grp mmap pwd resource syslog",
+}
+_REASONS = {name: reason for reason, names in _NEEDS.items() for name in names.split()}
+
+_started = 0.0
+
+
+class _Unavailable:
+    """The last finder of all: it turns a bare "No module named" into the reason."""
+
+    def __init__(self, native: Sequence[str]) -> None:
+        self._native = set(native)
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        # `importlib.util.find_spec` asks whether a module exists, and must be told no, not raised at.
+        if sys._getframe(2).f_code.co_name == "find_spec":
+            return
+        if name in _REASONS:
+            why = f"it needs {_REASONS[name]}"
+        elif name in self._native:
+            why = "it is a native extension, which the sandbox cannot load"
+        elif name in sys.stdlib_module_names:
+            why = "this part of the standard library does not exist on WebAssembly"
+        elif path is None:
+            why = "the sandbox has the standard library, and the pure-Python packages in sandbox.packages"
+        else:
+            return
+        raise ModuleNotFoundError(f"No module named {name!r}: {why}", name=name)
+
+
+def _process_time() -> float:
+    # WASI has no CPU clock. A guest has one thread, so its age is the nearest thing.
+    return time.monotonic() - _started
+
+
+def adapt(transport: GuestTransport) -> None:
+    def new_event_loop() -> GuestLoop:
+        return GuestLoop(transport)
+
+    sys.meta_path.append(_Unavailable(Path("/0/native.txt").read_text().split()))
+    sys.argv[:] = ["<sandbox>"]
+    tempfile.tempdir = "/tmp"
+    zoneinfo.reset_tzpath([])
+    vars(time).update(sleep=transport.sleep, process_time=_process_time, thread_time=_process_time)
+    vars(time).update(dict.fromkeys(("process_time_ns", "thread_time_ns"), lambda: int(_process_time() * 1e9)))
+    for module in (asyncio, asyncio.events):
+        vars(module)["new_event_loop"] = new_event_loop
+
+
+def renew() -> None:
+    """Replace what the snapshot, or a prepared image, would otherwise share between guests."""
+    global _started
+    _started = time.monotonic()
+    random.seed(int.from_bytes(os.urandom(32)))
+    os.chdir("/workspace" if os.access("/workspace", os.F_OK) else "/tmp")

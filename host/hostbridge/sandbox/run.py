@@ -1,0 +1,323 @@
+"""The life of one Run, in six stages. Whatever happens, it comes to one RunResponse and is never replayed."""
+
+import asyncio
+import os
+import time
+from collections.abc import AsyncIterable, Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from hostbridge_protocol import values
+from hostbridge_protocol.envelopes import CellRef, Envelope
+from hostbridge_protocol.errors import HostError, describe
+from hostbridge_protocol.runs import RunError, RunResponse, Status
+from hostbridge_protocol.text import HeadAndTail
+
+from ..broker import CLOSE_GRACE_S, Broker
+from ..clock import Clock
+from ..config import SandboxConfig
+from ..schemas import SchemaChecker
+from ..table import Handler
+from ..threads import to_the_end
+from . import admission
+from .backend import Backend, Guest, OnOutput, OnStep
+from .observation import Evidence
+from .report import read_report
+
+if TYPE_CHECKING:
+    from .workspace import Workspace
+
+_EXTRA_RECEIPTS = 1000  # refusals that a guest may collect past its budget before it is ended
+_STATUS: dict[str, Status] = {
+    "invalid_request": "rejected",
+    "invalid_schema": "rejected",
+    "unsupported": "unsupported",
+    "timeout": "timeout",
+    "cancelled": "cancelled",
+    "too_large": "error",
+    "disk_limit": "error",
+    "budget_exceeded": "error",
+    "protocol_error": "error",
+}
+
+
+@dataclass
+class Terms:
+    """What the host lends a Run. Nothing in a request can add to it."""
+
+    config: SandboxConfig
+    schemas: SchemaChecker
+    backend: Callable[[bool], Backend]  # given whether the request needs the native one
+    broker: Callable[[str, Evidence, Clock], Broker]
+    slots: asyncio.Semaphore
+    evidence: Callable[[str, Callable[[], None]], Evidence]
+    clock: Clock | None = None  # the caller's
+    on_output: OnOutput | None = None
+    on_step: OnStep | None = None
+    rest_of_source: AsyncIterable[str] | None = None
+
+
+class Run:
+    def __init__(self, terms: Terms) -> None:
+        self._terms = terms
+        self._attempt = os.urandom(12).hex()
+        self.response = RunResponse(run_id=f"run-{self._attempt}")
+        self._clock = Clock(terms.clock)
+        self._evidence = terms.evidence(self._attempt, self._on_receipt)
+        limit = int(terms.config.max_output_mb * (1 << 20))
+        self._streams: dict[str, tuple[HeadAndTail, list[str]]] = {
+            name: (HeadAndTail(limit), []) for name in ("stdout", "stderr")
+        }
+        self._broker: Broker | None = None
+        self._guest: Guest | None = None
+        self._workspace: Workspace | None = None
+        self._responded = False  # the guest's own result or error came through
+        self._stop: HostError | None = None
+        self._live: asyncio.Task[Any] | None = None
+
+    async def perform(self, raw: Any) -> RunResponse:
+        """`raw` is the request, as a dict or as the bytes of a file. Cancelling this cleans up, then raises."""
+        began = time.perf_counter()
+        self._live = task = asyncio.current_task()
+        assert task is not None
+        holds_slot = False
+        try:
+            admitted = await self._admit(raw)
+            holds_slot = await self._terms.slots.acquire()
+            broker = await self._bind(admitted)
+            guest = await self._start(admitted)
+            report = await self._execute(guest, admitted, broker)
+            await self._respond(report, admitted)
+        except HostError as error:
+            self._end(error)
+        except OSError as error:
+            self._end(HostError(describe(error), "worker_lost" if self.response.started else "start_failed"))
+        except asyncio.CancelledError:
+            self._end(self._stop or HostError("the Run was cancelled", "cancelled"))
+            if self._stop is None or task.uncancel() > 0:
+                raise
+        finally:
+            self._live = None
+            try:
+                await self._clean_up()
+            finally:
+                if holds_slot:
+                    self._terms.slots.release()
+        self.response.metrics.update(total_ms=_ms_since(began), calls=len(self.response.receipts))
+        return self.response
+
+    def stop(self, reason: HostError) -> None:
+        """End the Run early, with a response. Once cleanup has begun it is too late, and does nothing."""
+        if self._live and self._stop is None:
+            self._stop = reason
+            # Not at once: the Run's own task may be the caller, and would be cancelled in its cleanup.
+            asyncio.get_running_loop().call_soon(lambda: self._live and self._live.cancel())
+
+    # 1. Admission
+
+    async def _admit(self, raw: Any) -> admission.Admitted:
+        terms = self._terms
+        request = admission.parse(admission.decode(raw, terms.config) if isinstance(raw, bytes) else raw)
+        self.response.run_id = request.run_id or self.response.run_id
+        directions = {
+            "mode": "part" if terms.rest_of_source else "program",
+            "close_files": self._closes_files(),
+        }
+        if terms.rest_of_source:
+            del directions["close_files"]
+        admitted = await admission.admit(request, terms.config, terms.schemas, directions)
+        self._evidence.note("admitted", run_id=self.response.run_id)
+        return admitted
+
+    # 2. Binding
+
+    async def _bind(self, admitted: admission.Admitted) -> Broker:
+        config = self._terms.config
+        with self._clock.paused():  # a first Run builds the guest
+            scratch = await self._terms.backend(admitted.native).prepare(self._terms.on_step)
+        self._broker = broker = self._terms.broker(self.response.run_id, self._evidence, self._clock)
+        broker.cell = CellRef(self.response.run_id, admitted.request.code)
+        self.response.plan_sha256 = broker.plan.sha256
+        if config.workspace:
+            from .workspace import Workspace
+
+            self._workspace = Workspace(config.workspace, scratch / f"workspace-{self._attempt}")
+            self.response.workspace = self._workspace.report
+            try:
+                await to_the_end(self._workspace.lease)
+            except (OSError, ValueError, HostError) as error:
+                raise HostError(f"cannot copy the workspace's source: {error}", "workspace_failed") from None
+        self._evidence.note("bound", plan_sha256=broker.plan.sha256)
+        self._evidence.check()
+        return broker
+
+    # 3. A fresh guest
+
+    async def _start(self, admitted: admission.Admitted) -> Guest:
+        backend = self._terms.backend(admitted.native)
+        self._guest = await backend.acquire(self._workspace.folder if self._workspace else None)
+        self._evidence.note("started", **self._guest.evidence)
+        self._evidence.check()
+        return self._guest
+
+    # 4. Execution, with the broker serving the guest's calls
+
+    async def _execute(self, guest: Guest, admitted: admission.Admitted, broker: Broker) -> Envelope:
+        seconds = self._terms.config.timeout_s
+        late = HostError(f"the Run took more than {seconds:g} s (sandbox.timeout_s)", "timeout")
+        self._clock.start(seconds, partial(self.stop, late))
+        self.response.started = True
+        began = time.perf_counter()
+        try:
+            if self._terms.rest_of_source:
+                return await self._execute_arriving(guest, admitted, broker, self._terms.rest_of_source)
+            return await guest.execute(admitted.packed, broker, self._on_output, last=True)
+        finally:
+            self._clock.stop()
+            self.response.metrics["guest_ms"] = _ms_since(began)
+
+    async def _execute_arriving(
+        self, guest: Guest, admitted: admission.Admitted, broker: Broker, source: AsyncIterable[str]
+    ) -> Envelope:
+        """Statements run as they become complete. Nothing may write until the source has ended."""
+        broker.refusal = _refuse_writes
+        room = admission.max_request_bytes(self._terms.config) - values.size(admitted.packed)
+        pieces, texts = aiter(source), [admitted.request.code]
+        report = await guest.execute(admitted.packed, broker, self._on_output, last=False)
+        while report.keys() == {"result"}:
+            try:
+                with self._clock.paused():  # the writer's time is not the guest's
+                    text = await anext(pieces, None)
+            except Exception as error:
+                raise HostError(f"the source ended unfinished: {describe(error)}", "cancelled") from error
+            if text is None:
+                broker.refusal, broker.cell = None, CellRef(self.response.run_id, "".join(texts))
+                end = values.pack({"mode": "program", "code": "", "close_files": self._closes_files()})
+                return await guest.execute(end, broker, self._on_output, last=True)
+            if not isinstance(text, str):
+                raise HostError(f"source must arrive as str, not {type(text).__name__}", "protocol_error")
+            if (room := room - len(text)) < 0:
+                raise admission.too_large(self._terms.config)
+            texts.append(text)
+            report = await guest.execute(values.pack({"mode": "part", "code": text}), broker, self._on_output, False)
+        return report
+
+    def _closes_files(self) -> bool:
+        return self._terms.config.workspace is not None
+
+    def _on_output(self, name: str, text: str) -> None:
+        keeper, head = self._streams[name]
+        if text := keeper.feed(text):
+            head.append(text)
+            if self._terms.on_output:
+                self._terms.on_output(name, text)
+
+    def _on_receipt(self) -> None:
+        if self._evidence.failure:
+            self.stop(self._evidence.failure)
+        elif len(self._evidence.receipts) > self._terms.config.max_calls + _EXTRA_RECEIPTS:
+            self.stop(HostError("the guest kept calling past sandbox.max_calls", "budget_exceeded"))
+
+    # 5. Response
+
+    async def _respond(self, report: Envelope, admitted: admission.Admitted) -> None:
+        result, error = read_report(report)
+        schema = admitted.request.output_schema
+        if error is None and schema is not None and (problem := await self._terms.schemas.check_value(schema, result)):
+            result, error = (
+                None,
+                RunError("invalid_result", f"the result does not fit output_schema: {problem}"),
+            )
+        self.response.result, self.response.error = result, error
+        self.response.status = "error" if error else "ok"
+        sealed = self._broker is not None and self._broker.refusal is None
+        self._responded = sealed and not (error and error.code == "invalid_response")
+        self._evidence.note("responded", status=self.response.status)
+
+    # 6. Cleanup. It undoes nothing that a handler did, and its own failure is never hidden behind `ok`.
+
+    async def _clean_up(self) -> None:
+        response, broker = self.response, self._broker
+        try:
+            if broker:
+                # A guest that is still running could go on calling, so then there is nothing to wait for.
+                await broker.close(CLOSE_GRACE_S if self._responded else 0, only_writes=True)
+        finally:
+            if broker:
+                broker.cancel_all()
+                response.effects = broker.effects
+            await self._close_guest()
+            self._evidence.note("closed", cleanup=response.cleanup)
+            await self._dispose_of_workspace()
+            self._collect_evidence()
+
+    async def _close_guest(self) -> None:
+        if self._guest is None:
+            return
+        try:
+            await self._guest.close()
+        except (OSError, HostError) as error:
+            self._end(HostError(f"cannot close the guest: {error}", "cleanup_failed"))
+        self.response.execution_ref = {"attempt": self._attempt, **self._guest.evidence}
+
+    async def _dispose_of_workspace(self) -> None:
+        workspace, response = self._workspace, self.response
+        if workspace is None:
+            return
+        try:
+            if self._responded and response.status != "failed" and not self._evidence.failure:
+                manifest = await to_the_end(workspace.take_stock)
+                wanted = {
+                    "export_on_success": response.status == "ok",
+                    "export_on_response": True,
+                    "discard": False,
+                }
+                if wanted[workspace.report.disposition]:
+                    await to_the_end(partial(workspace.export, manifest, self._attempt))
+                    self._evidence.note("published", capsule_sha256=workspace.report.capsule_sha256)
+        except HostError as error:
+            self._end(error)
+        except (OSError, ValueError) as error:
+            self._end(HostError(f"cannot publish the workspace: {error}", "publish_failed"))
+        finally:
+            try:
+                await to_the_end(workspace.release)
+            except HostError as error:
+                self._end(error)
+
+    def _collect_evidence(self) -> None:
+        response, evidence = self.response, self._evidence
+        for name, (keeper, head) in self._streams.items():
+            tail = keeper.tail()
+            setattr(response, name, "".join(head) + tail)
+            response.truncated |= keeper.truncated
+            if tail and self._terms.on_output:
+                self._terms.on_output(name, tail)
+        response.receipts = evidence.receipts
+        evidence.note("ended", status=response.status, effects=response.effects, cleanup=response.cleanup)
+        evidence.close()
+        if evidence.failure and response.cleanup == "done":
+            self._end(evidence.failure)
+        if evidence.path or not evidence.complete:
+            log = {"event_log": evidence.path and str(evidence.path), "event_log_complete": evidence.complete}
+            response.execution_ref = {"attempt": self._attempt, **(response.execution_ref or {}), **log}
+
+    def _end(self, error: HostError) -> None:
+        """Set the terminal state. A result that was already validated stays."""
+        response = self.response
+        refused = error.code == "too_large" and not response.started
+        response.status = "rejected" if refused else _STATUS.get(error.code, "failed")
+        response.error = RunError(error.code, str(error))
+        if error.code == "cleanup_failed":
+            response.cleanup = "failed"
+
+
+def _refuse_writes(entry: Handler) -> HostError | None:
+    if entry.writes:
+        return HostError(f'"{entry.name}" writes, which is denied until the source is complete', "denied")
+    return None
+
+
+def _ms_since(began: float) -> float:
+    return round((time.perf_counter() - began) * 1000, 3)

@@ -1,0 +1,130 @@
+"""The process around a guest. It holds one guest at a time, so ending a guest is killing a process."""
+
+import collections
+import os
+import select
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, NoReturn
+
+import wasmtime
+
+from hostbridge_protocol import packets, values
+from hostbridge_protocol.errors import describe
+
+from ..processes.files import remove_tree
+from ..processes.forkserver import ChildMain, read_packet
+from . import artifact
+from .engine import THREAD_STACK_BYTES
+from .machine import Instance, Machine
+from .quota import Quota
+
+_MAX_WAIT_S = 86_400.0
+
+
+def preload(args: list[str], report: Callable[[str], None]) -> tuple[dict[str, Any], ChildMain]:
+    cache, *packages = args
+    folder, sha256 = artifact.ensure(Path(cache), packages, report)
+    return {"artifact_sha256": sha256}, partial(_main, Machine(folder))
+
+
+def _main(machine: Machine, channel: socket.socket, setup: dict[str, Any]) -> None:
+    worker = Worker(machine, channel, setup)
+    threading.stack_size(THREAD_STACK_BYTES)
+    threading.Thread(target=worker.serve).start()
+    worker.quota.watch()
+
+
+class Worker:
+    def __init__(self, machine: Machine, channel: socket.socket, setup: dict[str, Any]) -> None:
+        self._machine = machine
+        self._channel = channel
+        self._setup = setup
+        self._folders: dict[str, str] = setup["folders"]
+        self._early: collections.deque[bytes] = collections.deque()  # replies that came between two cells
+        self._poll = select.poll()
+        self._poll.register(channel, select.POLLIN)
+        self.quota = Quota(list(self._folders.values()), setup["max_bytes"], setup["max_files"])
+        machine.send, machine.receive = self._send, self._receive
+
+    def serve(self) -> None:
+        try:
+            while True:
+                self._host_one_guest()
+        except (EOFError, ConnectionError):
+            os._exit(0)
+        except wasmtime.WasmtimeError as error:
+            self._fault("trap", f"the guest crashed: {str(error).strip().splitlines()[-1].strip()}")
+        except BaseException:
+            sys.excepthook(*sys.exc_info())
+        finally:
+            os._exit(1)
+
+    def _host_one_guest(self) -> None:
+        os.mkdir(self._folders["/tmp"])
+        guest = Instance(self._machine, self._setup["memory_bytes"], self._folders)
+        guest.warm(rehearse=not self._poll.poll(0))
+        fresh = True
+        while True:
+            packet = read_packet(self._channel)
+            _, kind, after, _ = packets.HEADER.unpack_from(packet)
+            if kind != packets.EXECUTE:
+                if not fresh:  # else it answers the guest before this one
+                    self._early.append(packet)
+                continue
+            fresh = False
+            self.quota.allow_cpu(self._setup["cpu_s"])
+            returned = self._checked(guest.execute(packet), (packets.RETURNED,))
+            del packet
+            if after == packets.REPLACE:
+                break
+            self.quota.enforce()
+            self._channel.sendall(returned)
+        self._wipe()
+        self._channel.sendall(returned)
+        self.quota.allow_cpu(float("inf"))
+        self._early.clear()
+        guest.close()
+
+    def _wipe(self) -> None:
+        try:
+            os.rmdir(self._folders["/tmp"])
+        except OSError:
+            self.quota.enforce()
+            try:
+                remove_tree(self._folders["/tmp"])
+            except OSError as error:
+                self._fault("cleanup_failed", f"cannot remove the guest's /tmp: {describe(error)}")
+
+    def _send(self, packet: bytes) -> None:
+        try:
+            self._channel.sendall(self._checked(packet, (packets.CALL, packets.CANCEL)))
+        except OSError:
+            os._exit(0)
+
+    def _receive(self, seconds: float) -> bytes:
+        try:
+            if self._early:
+                return self._early.popleft()
+            if seconds >= 0 and not self._poll.poll(min(seconds, _MAX_WAIT_S) * 1000):
+                return b""
+            return read_packet(self._channel)
+        except (EOFError, OSError):
+            os._exit(0)
+
+    def _checked(self, packet: bytes, kinds: tuple[int, ...]) -> bytes:
+        """One whole packet of a kind that a guest may send, so that it can never speak as the worker."""
+        total, kind, _, _ = packets.HEADER.unpack_from(packet.ljust(packets.HEADER.size, b"\xff"))
+        if total != len(packet) or kind not in kinds:
+            self._fault("trap", "the guest broke the protocol")
+        return packet
+
+    def _fault(self, code: str, message: str) -> NoReturn:
+        try:
+            self._channel.sendall(packets.encode(packets.FAULT, 0, *values.pack({"code": code, "error": message})))
+        finally:
+            os._exit(1)

@@ -1,0 +1,1 @@
+"""What hosts have done, in one SQLite database that is private to the user."""

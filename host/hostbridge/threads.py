@@ -1,0 +1,62 @@
+"""Runs blocking functions beside the loop, in threads that a hung one cannot keep the process alive with."""
+
+import asyncio
+import contextlib
+import os
+import queue
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+_IDLE_S = 30
+_Job = tuple[Callable[[], Any], asyncio.Future[Any]]
+
+_idle: list[queue.SimpleQueue[_Job]] = []
+os.register_at_fork(after_in_child=_idle.clear)
+
+
+async def in_thread(function: Callable[[], T]) -> T:
+    """Cancelling this abandons the function: it runs on, and its outcome is dropped."""
+    future: asyncio.Future[tuple[T, BaseException | None]] = asyncio.get_running_loop().create_future()
+    try:
+        inbox = _idle.pop()
+    except IndexError:
+        inbox = queue.SimpleQueue()
+        threading.Thread(target=_work, args=(inbox,), name="hostbridge-worker", daemon=True).start()
+    inbox.put((function, future))
+    result, error = await future
+    if error:
+        raise error
+    return result
+
+
+async def to_the_end(function: Callable[[], T]) -> T:
+    """For work that must not be left half done: a cancellation takes effect once it has finished."""
+    work = asyncio.ensure_future(in_thread(function))
+    try:
+        return await asyncio.shield(work)
+    except asyncio.CancelledError:
+        await asyncio.gather(work, return_exceptions=True)
+        raise
+
+
+def _work(inbox: queue.SimpleQueue[_Job]) -> None:
+    while True:
+        try:
+            _run(*inbox.get(timeout=_IDLE_S), inbox)
+        except queue.Empty:
+            with contextlib.suppress(ValueError):  # else a job is just being handed over
+                _idle.remove(inbox)
+                return
+
+
+def _run(function: Callable[[], Any], future: asyncio.Future[Any], inbox: queue.SimpleQueue[_Job]) -> None:
+    outcome: tuple[Any, BaseException | None]
+    try:
+        outcome = function(), None
+    except BaseException as error:
+        outcome = None, error
+    _idle.append(inbox)
+    with contextlib.suppress(RuntimeError):  # the loop has closed
+        future.get_loop().call_soon_threadsafe(lambda: None if future.done() else future.set_result(outcome))

@@ -1,0 +1,47 @@
+"""The kernel's process: ipykernel's application, with sockets that lose nothing and a lifeline to the host."""
+
+import contextlib
+import os
+import socket
+from typing import Any
+
+import zmq
+from ipykernel.kernelapp import IPKernelApp
+from traitlets import Bool, Type
+from traitlets.config import Config
+
+from hostbridge_protocol import packets, values
+
+from .kernel import HostbridgeKernel
+
+
+class HostbridgeApp(IPKernelApp):
+    kernel_class = Type(HostbridgeKernel, klass="ipykernel.kernelbase.Kernel")  # type: ignore[assignment]
+    owned = Bool(False, help="The host is this kernel's only frontend.")
+
+    def init_control(self, context: zmq.Context[Any]) -> None:
+        # At its high-water mark a socket silently drops messages. The option must be set before the bind,
+        # and the context hands it to each socket that it makes: control here, and IOPub next.
+        context.setsockopt(zmq.SNDHWM, 0)
+        super().init_control(context)
+        if not self.owned:
+            del context.sockopts[zmq.SNDHWM]
+
+    def init_path(self) -> None:
+        # `python -P` kept the working folder out of the kernel's own imports. Cells import from it as usual.
+        self.ignore_cwd = False
+        super().init_path()
+
+
+def run(argv: list[str], lifeline: socket.socket | None, config: Config | None = None, owned: bool = False) -> None:
+    app = HostbridgeApp.instance(config=config or Config(), owned=owned)
+    app.initialize(argv)
+    assert isinstance(app.kernel, HostbridgeKernel)
+    if lifeline:
+        lifeline.set_inheritable(False)
+        os.register_at_fork(after_in_child=lifeline.close)
+        app.kernel.transport.lifeline = lifeline
+        info = {**app.get_connection_info(), "key": app.session.key.decode()}
+        with contextlib.suppress(OSError):  # a host that has died already is noticed like any other
+            lifeline.sendall(packets.encode(packets.SETUP, 0, *values.pack(info)))
+    app.start()

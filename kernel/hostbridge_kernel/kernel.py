@@ -1,0 +1,135 @@
+"""ipykernel, with the bridge's API in every cell."""
+
+import asyncio
+import builtins
+import contextlib
+import signal
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+import zmq
+from ipykernel.ipkernel import IPythonKernel
+from traitlets import Bool
+
+from hostbridge_protocol.client import CellApi, Finished
+from hostbridge_protocol.errors import HostError
+
+from .approvals import Approvals
+from .cells import Cells
+from .displays import Displays
+from .magics import HostMagics
+from .transport import KernelTransport
+
+
+class HostbridgeKernel(IPythonKernel):
+    implementation = "hostbridge"
+    for_agent = Bool(False, help="A model writes this kernel's cells, and nobody watches it.").tag(config=True)
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        shell = self.shell
+        assert shell is not None
+        self.cells = Cells()
+        self.transport = KernelTransport(self, self.cells)
+        self.api = CellApi(self.transport)
+        self.approvals = Approvals(self, self.cells, self.transport)
+        self.transport.on_attach = lambda content: self.api.skills.install(content.get("skills", []))
+        self.transport.on_approval = self.approvals.hear
+        if not self.for_agent:
+            self.transport.on_event = Displays(shell, self.cells).show
+        else:
+            shell.user_ns["context"] = None
+            shell.register_magic_function(lambda line: self.api.fetch_context(shell.user_ns), "line", "fetch_context")
+            shell.system = shell.system_raw  # the default needs a pseudo-terminal, which confinement denies
+        # As builtins, these survive `%reset`, and a variable named `host` hides them only until it is deleted.
+        vars(builtins).update(self.api.names)
+        shell.register_magics(HostMagics(shell, self.api))
+        shell.set_custom_exc((HostError, Finished), _show_briefly)
+
+    def start(self) -> None:
+        super().start()
+        self.transport.start()
+
+    def dispatch_control(self, msg: list[zmq.Frame]) -> None:  # type: ignore[override]
+        # Bridge messages skip ipykernel's dispatch, whose busy and idle messages would mislead frontends.
+        self.transport.drain([frame.bytes for frame in msg])
+
+    async def do_execute(
+        self,
+        code: str,
+        silent: bool,
+        store_history: bool = True,
+        user_expressions: Any = None,
+        allow_stdin: bool = False,
+        *,
+        cell_meta: Any = None,
+        cell_id: str | None = None,
+    ) -> Any:
+        parent = self.get_parent("shell")
+        if "import" in code:
+            await self.transport.host_started()  # it brings the names of the skills
+        with self.cells.running(parent["header"]["msg_id"], code) as cell:
+            if allow_stdin:
+                cell.stdin = self._parent_ident["shell"], parent
+            try:
+                return await super().do_execute(
+                    code,
+                    silent,
+                    store_history,
+                    user_expressions,
+                    allow_stdin,
+                    cell_meta=cell_meta,
+                    cell_id=cell_id,
+                )
+            finally:
+                for stream in (sys.stdout, sys.stderr):
+                    if end_cell := getattr(stream, "end_cell", None):
+                        end_cell()
+
+    def raw_input(self, prompt: str = "") -> Any:
+        with self.approvals.stdin_lock:
+            return super().raw_input(prompt)
+
+    def getpass(self, *args: Any, **kwargs: Any) -> Any:
+        with self.approvals.stdin_lock:
+            return super().getpass(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def _cancel_on_sigint(self, future: asyncio.Future[Any]) -> Iterator[None]:
+        """Replaces ipykernel's handler for a cell with `await`, which neither wakes a waiting loop nor
+        stops such a cell while it computes or blocks."""
+        loop, cell = future.get_loop(), self.cells.current()
+
+        def interrupt(number: int, frame: FrameType | None) -> None:
+            if cell:
+                cell.interrupted = True
+            # Anywhere but under the user's own code, the exception would escape the loop and end the kernel.
+            if asyncio.current_task(loop) is future and self._in_user_code(frame):
+                raise KeyboardInterrupt
+            self.transport.interrupt_blocking_call()
+            loop.call_soon_threadsafe(future.cancel)
+
+        previous = signal.signal(signal.SIGINT, interrupt)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, previous)
+
+    def _in_user_code(self, frame: FrameType | None) -> bool:
+        assert self.shell is not None
+        while frame and frame.f_globals is not self.shell.user_global_ns:
+            frame = frame.f_back
+        return frame is not None
+
+
+def _show_briefly(shell: Any, kind: type[BaseException], error: BaseException, traceback: Any, **_: Any) -> None:
+    """A HostError is shown with the caller's own lines; the bridge's frames would say nothing."""
+    if isinstance(error, Finished):
+        return
+    last = traceback
+    while last.tb_next and not last.tb_next.tb_frame.f_globals.get("__name__", "").startswith("hostbridge_"):
+        last = last.tb_next
+    last.tb_next = None
+    shell.showtraceback((kind, error, traceback))

@@ -1,0 +1,111 @@
+"""`%%sandbox`, `%%ask`, `%host` and `%reload_skills`. Each blocks, so none needs `await`."""
+
+import sys
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
+from IPython.core.magic_arguments import argument, magic_arguments, parse_argstring
+from IPython.display import display
+
+from hostbridge_protocol import contexts
+from hostbridge_protocol.client import CellApi, answers
+from hostbridge_protocol.envelopes import Envelope
+from hostbridge_protocol.errors import HostError, describe
+from hostbridge_protocol.runs import RunResponse
+from hostbridge_protocol.text import plain
+from hostbridge_protocol.views.runs import run_bundle
+from hostbridge_protocol.views.table import table_bundle
+
+
+@magics_class
+class HostMagics(Magics):
+    shell: Any
+
+    def __init__(self, shell: Any, api: CellApi) -> None:
+        super().__init__(shell)
+        self._api = api
+        self._request = api.client.host_request_sync
+
+    @magic_arguments()
+    @argument("variables", nargs="*", help="variables to pass; the code reads them as inputs['name']")
+    @argument("-o", "--out", default="result", help="the variable that gets the result (default: result)")
+    @argument("-r", "--response", help="a variable that gets the whole RunResponse; a failure then does not raise")
+    @argument("--schema", help="a variable holding a JSON Schema or a pydantic model for the result")
+    @argument("--require", action="append", help="a requirement, such as native_extension")
+    @cell_magic
+    def sandbox(self, line: str, cell: str) -> None:
+        """Run the cell in a fresh sandbox guest, and bind its result."""
+        options = parse_argstring(self.sandbox, line)
+        schema = options.schema and self._variable(options.schema)
+        request = {
+            "code": cell,
+            "inputs": {name: self._variable(name) for name in options.variables},
+            "output_schema": answers.json_schema(schema),
+            "requirements": options.require,
+        }
+        response = RunResponse.from_dict(self._request("sandbox.run", request, on_event=_print_output))
+        display(run_bundle(response, with_output=False), raw=True)
+        if options.response:
+            self.shell.user_ns[options.response] = response
+        if response.error is None:
+            self.shell.user_ns[options.out] = answers.typed(response.result, schema)
+        elif not options.response:
+            raise HostError(plain(response.error.summary()), response.error.code, response.effects)
+
+    @magic_arguments()
+    @argument("variables", nargs="*", help="one variable becomes the agent's context; several become a dict")
+    @argument("-o", "--out", default="answer", help="the variable that gets the answer (default: answer)")
+    @argument("--schema", help="a variable holding a JSON Schema or a pydantic model for the answer")
+    @argument("--model")
+    @argument("--runtime", choices=("kernel", "sandbox"))
+    @cell_magic
+    def ask(self, line: str, cell: str) -> Any:
+        """Give the cell's text to a sub-agent as its task, and bind the answer."""
+        options = parse_argstring(self.ask, line)
+        schema = options.schema and self._variable(options.schema)
+        kwargs = {
+            "model": options.model,
+            "runtime": options.runtime,
+            "output_schema": answers.json_schema(schema),
+        }
+        if named := {name: self._variable(name) for name in options.variables}:
+            context = named if len(named) > 1 else named[options.variables[0]]
+            kwargs["context_handle"] = self._request("context.put", contexts.encode(context)._asdict())
+        answer = answers.typed(self._request("rlm.ask", {"prompt": cell.strip(), "kwargs": kwargs}), schema)
+        self.shell.user_ns[options.out] = answer
+        return print(plain(answer)) if isinstance(answer, str) else answer
+
+    @line_magic
+    def host(self, line: str) -> None:
+        """Show what this session offers, and its usage so far. `%host rlm` shows only matching types."""
+        types = {name: entry for name, entry in self._request("host.describe")["types"].items() if line.strip() in name}
+        display(table_bundle(types, self._request("host.status")), raw=True)
+
+    @line_magic
+    def reload_skills(self, line: str) -> None:
+        """Pick up edits to skills and handler files. Variables stay."""
+        reply = self._request("host.reload")
+        self._api.catalog.forget()
+        self._api.skills.install(reply["skills"])
+        failures = [f"{name}: {describe(error)}" for name, error in self._api.skills.reload().items()]
+        for problem in (*reply["problems"], *failures):
+            print(plain(problem), file=sys.stderr)
+        print(f"Skills: {', '.join(skill['name'] for skill in reply['skills']) or 'none'}")
+
+    def _variable(self, name: str) -> Any:
+        if name not in self.shell.user_ns:
+            raise UsageError(f"there is no variable named {name!r}")
+        return self.shell.user_ns[name]
+
+
+def _print_output(event: Envelope) -> None:
+    if event.get("kind") == "output":
+        print(
+            plain(event["text"]),
+            end="",
+            file=sys.stderr if event["name"] == "stderr" else sys.stdout,
+            flush=True,
+        )
+    elif event.get("kind") == "step":
+        print(event["message"], file=sys.stderr, flush=True)

@@ -1,0 +1,72 @@
+"""Small helpers that the tests share."""
+
+import ast
+import asyncio
+import contextlib
+import os
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).parents[1]
+TOOLS = str(Path(__file__).with_name("tools.py"))
+
+CATCH = """
+try:
+    {}
+except HostError as error:
+    caught = (error.code, error.effects, str(error))
+else:
+    caught = "no error"
+caught
+"""
+
+
+async def value(session, code):
+    """The value of a cell that must succeed."""
+    cell = await session.execute(code, timeout=120)
+    assert cell.status == "ok", cell.transcript()
+    return ast.literal_eval(cell.text) if cell.text else None
+
+
+async def failure(session, statement):
+    """The code, effects and message of the HostError that a statement must raise."""
+    caught = await value(session, CATCH.format(statement))
+    assert caught != "no error"
+    return caught
+
+
+async def until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        await asyncio.sleep(0.01)
+    return found
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def descendants(pid):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return [child.pid for child in psutil.Process(pid).children(recursive=True)]
+    return []
+
+
+async def spawn(*arguments, env=None, **options):
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), asyncio.subprocess.PIPE)
+    environment = {**os.environ, **(env or {})}
+    return await asyncio.create_subprocess_exec(sys.executable, *map(str, arguments), env=environment, **pipes | options)
+
+
+async def cli(*arguments, stdin=b"", **options):
+    """The exit code, stdout and stderr of the `hostbridge` command."""
+    process = await spawn("-m", "hostbridge", *arguments, **options)
+    out, err = await process.communicate(stdin)
+    return process.returncode, out.decode(), err.decode()
