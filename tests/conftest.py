@@ -7,9 +7,9 @@ import pytest
 import tools
 from model_server import ModelServer
 
-from hostbridge import Sandbox, Session
+from support import obedient
 
-pytest_plugins = ["hostbridge.testing"]
+from hostbridge import Sandbox, Session
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -49,6 +49,12 @@ async def session(guest):
     """For tests that leave the kernel as they found it."""
     async with Session([tools], sandbox={"grants": ["math.*"]}) as session:
         await session.execute("import asyncio, threading, time")
+        yield session
+
+
+@pytest.fixture(scope="session")
+async def shared_tree(guest):
+    async with Session([tools], model=obedient()) as session:
         yield session
 
 

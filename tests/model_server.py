@@ -101,7 +101,9 @@ class ModelServer:
             if not reply.cut and not reply.reset:
                 self.input_tokens += usage[0]
                 self.output_tokens += usage[1]
-            whole, events = (_anthropic if anthropic else _openai)(reply, usage, f"call_{asked.step}", asked.body["model"])
+            whole, events = (_anthropic if anthropic else _openai)(
+                reply, usage, f"call_{asked.step}", asked.body["model"]
+            )
             data = json.dumps(whole)
             if asked.body.get("stream"):
                 kind, data = "text/event-stream", "".join(events[:3] if reply.cut else events)

@@ -10,6 +10,9 @@ from pathlib import Path
 
 import psutil
 
+from hostbridge.models.base import ModelError
+from hostbridge.testing import Code, ScriptedModel
+
 ROOT = Path(__file__).parents[1]
 TOOLS = str(Path(__file__).with_name("tools.py"))
 
@@ -62,7 +65,9 @@ def descendants(pid):
 async def spawn(*arguments, env=None, **options):
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), asyncio.subprocess.PIPE)
     environment = {**os.environ, **(env or {})}
-    return await asyncio.create_subprocess_exec(sys.executable, *map(str, arguments), env=environment, **pipes | options)
+    return await asyncio.create_subprocess_exec(
+        sys.executable, *map(str, arguments), env=environment, **pipes | options
+    )
 
 
 async def cli(*arguments, stdin=b"", **options):
@@ -70,3 +75,14 @@ async def cli(*arguments, stdin=b"", **options):
     process = await spawn("-m", "hostbridge", *arguments, **options)
     out, err = await process.communicate(stdin)
     return process.returncode, out.decode(), err.decode()
+
+
+def obedient(**options):
+    """A scripted model that runs its task as code, and gives up if that does not finish."""
+
+    def script(prompt):
+        if len(prompt.messages) > 1:
+            raise ModelError(prompt.messages[-1].text)
+        return Code(prompt.messages[0].text.partition("\n\n`context` is")[0])
+
+    return ScriptedModel(script, **options)

@@ -60,7 +60,12 @@ async def test_a_malformed_call_is_a_type_error(session, call, message):
 @pytest.mark.parametrize(
     ("call", "code", "effects", "message"),
     [
-        ("host.no.such()", "not_available", "not_started", 'host request type "no.such" is not available in this session'),
+        (
+            "host.no.such()",
+            "not_available",
+            "not_started",
+            'host request type "no.such" is not available in this session',
+        ),
         ("host.math.add(a='1')", "invalid_arguments", "not_started", "a: Input should be a valid integer"),
         ("host.math.add(a=1, c=2)", "invalid_arguments", "not_started", 'unknown field "c"'),
         ("host.math.add()", "invalid_arguments", "not_started", 'missing field "a"'),
@@ -167,7 +172,9 @@ async def test_a_request_does_not_close_an_open_figure(session):
 
 
 async def test_stubs_and_describe_show_the_real_signature(session):
-    assert await value(session, "import inspect; str(inspect.signature(host.math.add))") == "(a: int, b: int = 0) -> int"
+    assert (
+        await value(session, "import inspect; str(inspect.signature(host.math.add))") == "(a: int, b: int = 0) -> int"
+    )
     assert await value(session, "dir(host.slow)") == ["limited", "read", "write"]
     entry = await value(session, "(await host_request('host.describe'))['types']['math.add']")
     assert (entry["description"], entry["effect"]) == ("Add two integers.", "pure")

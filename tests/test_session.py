@@ -35,7 +35,8 @@ async def test_an_error_has_its_type_message_and_a_plain_traceback(session):
 
 
 @pytest.mark.parametrize(
-    "code", ["time.sleep(60)", "while True: pass", "await asyncio.sleep(60)", "await asyncio.sleep(0)\nwhile True: pass"]
+    "code",
+    ["time.sleep(60)", "while True: pass", "await asyncio.sleep(60)", "await asyncio.sleep(0)\nwhile True: pass"],
 )
 async def test_a_timeout_stops_the_cell_and_keeps_the_variables(session, code):
     cell = await session.execute(f"kept = 5; print('so far')\n{code}", timeout=0.5)

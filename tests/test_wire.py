@@ -100,7 +100,9 @@ async def test_a_lost_reply_is_a_timeout_and_closes_the_comm(host):
 
 
 async def test_an_unknown_status_is_a_protocol_error(host):
-    host.client.execute("try: await host_request('x')\nexcept HostError as e: assert e.code == 'protocol_error'\nelse: 1/0")
+    host.client.execute(
+        "try: await host_request('x')\nexcept HostError as e: assert e.code == 'protocol_error'\nelse: 1/0"
+    )
     host.reply(await host.next("comm_open"), {"status": "maybe"})
     assert await host.outcome() == "ok"
 
@@ -125,7 +127,13 @@ async def rogue(short_tmp):
     """The real host's end of the bridge, and a socket of the test's in the kernel's place."""
     socket = zmq.asyncio.Context.instance().socket(zmq.ROUTER)
     socket.bind(f"ipc://{short_tmp}/k-1")
-    info = {"transport": "ipc", "ip": f"{short_tmp}/k", "control_port": 1, "key": "k", "signature_scheme": "hmac-sha256"}
+    info = {
+        "transport": "ipc",
+        "ip": f"{short_tmp}/k",
+        "control_port": 1,
+        "key": "k",
+        "signature_scheme": "hmac-sha256",
+    }
     table = build_table([tools])
     bridge = Bridge(info, Broker(table, Plan(table), Approvals(), None), {})
     identity, *_ = await socket.recv_multipart()

@@ -22,6 +22,7 @@ class Request(NamedTuple):
     payload: dict[str, Any]
     cell: CellRef | None = None
     timeout: float | None = None
+    args: list[Any] | None = None
 
 
 def read_request(data: Envelope) -> Request:
@@ -37,11 +38,13 @@ def read_request(data: Envelope) -> Request:
         raise HostError("a request's `payload` must be an object", "protocol_error")
     if timeout is not None and not (type(timeout) in (int, float) and 0 <= timeout < 1e9):
         raise HostError("a request's `timeout` must be a number of seconds", "protocol_error")
+    if type(data.get("args", [])) is not list:
+        raise HostError("a request's `args` must be a list", "protocol_error")
     if cell is not None:
         if not (type(cell) is dict and type(cell.get("id")) is type(cell.get("source")) is str):
             raise HostError("a request's `cell` must hold an `id` and a `source`", "protocol_error")
         cell = CellRef(cell["id"], cell["source"])
-    return Request(name, payload or {}, cell, timeout)
+    return Request(name, payload or {}, cell, timeout, data.get("args"))
 
 
 def success(result: Any) -> Envelope:

@@ -127,6 +127,8 @@ class Broker:
         try:
             request = envelopes.read_request(data)
             call.receipt.capability = request.type
+            if request.args and (named := self.plan.handlers.get(request.type)):
+                named.name_arguments(request.args, request.payload)
             packed = values.pack(request.payload)
             call.receipt.arguments_sha256 = _digest(packed)
             entry = self._look_up(request.type)

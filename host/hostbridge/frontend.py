@@ -42,7 +42,7 @@ class _Misconfigured:
 
 async def serve(lifeline: socket.socket) -> None:
     heard: asyncio.Queue[Any] = asyncio.Queue()
-    PacketStream(lifeline, heard.put_nowait, lambda error: heard.put_nowait(None))
+    PacketStream(lifeline).listen(heard.put_nowait, lambda error: heard.put_nowait(None))
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, heard.put_nowait, None)
     approver = KernelApprover()
     async with contextlib.AsyncExitStack() as exits:

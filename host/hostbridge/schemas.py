@@ -52,7 +52,7 @@ class SchemaChecker:
                 self._idle.pop().release()
             worker = self._idle.pop() if self._idle else await (await self._template.server()).fork({})
             answers: asyncio.Queue[packets.Packet | HostError | None] = asyncio.Queue()
-            worker.stream.on_packet = worker.stream.on_end = answers.put_nowait
+            worker.stream.listen(answers.put_nowait, answers.put_nowait)
             worker.stream.send(packets.encode(packets.EXECUTE, 0, job))
             answer = None
             try:

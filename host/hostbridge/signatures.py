@@ -120,12 +120,8 @@ class TypedSignature:
         compiled = self._compiled
         validator = compiled.arguments.validator
         options: dict[str, Any] = {"extra": None if compiled.takes_any else "forbid"}
-        arguments: dict[str, Any] = {}
         try:
-            if packed[1]:
-                arguments |= _validate_with_bytes(validator, payload, options)
-            else:
-                arguments = validator.validate_json(packed[0], strict=True, **options)
+            arguments: dict[str, Any] = _validate(validator, payload, packed, options)
         except ValidationError as error:
             raise HostError(explain(error.errors()), "invalid_arguments") from None
         for wire_name, name in compiled.renamed.items():
@@ -165,9 +161,17 @@ def _field(hint: Any, default: Any) -> Any:
     return Annotated[hint, field] if field.is_required() else NotRequired[Annotated[hint, field]]
 
 
-def _validate_with_bytes(validator: Any, payload: dict[str, Any], options: dict[str, Any]) -> Any:
-    """JSON cannot hold the bytes, and strict Python mode refuses what JSON must spell otherwise (a date
-    as text, a tuple as a list). So the bytes are judged in the one mode and the rest in the other."""
+def _validate(validator: Any, payload: dict[str, Any], packed: values.Packed, options: dict[str, Any]) -> Any:
+    if not packed[1]:
+        try:
+            return validator.validate_json(packed[0], strict=True, **options)
+        except ValidationError as error:
+            # pydantic's parser refuses a lone surrogate, which is how Python spells an undecodable file name.
+            if error.errors()[0]["type"] != "json_invalid" or "recursion" in error.errors()[0]["msg"]:
+                raise
+            return validator.validate_python(payload, strict=True, **options)
+    # JSON cannot hold bytes, and strict Python mode refuses what JSON must spell otherwise (a date as
+    # text, a tuple as a list). So the bytes are judged in the one mode and the rest in the other.
     try:
         return validator.validate_python(payload, strict=True, **options)
     except ValidationError as error:

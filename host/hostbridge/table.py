@@ -10,7 +10,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args
 
-from hostbridge_protocol.errors import describe
+from hostbridge_protocol.errors import HostError, describe
+from hostbridge_protocol.schemas import parameters
 
 from .config import ConfigError
 from .signatures import Signature, TypedSignature
@@ -37,6 +38,13 @@ class Handler:
     @property
     def writes(self) -> bool:
         return self.effect in ("workspace_write", "external_write")
+
+    def name_arguments(self, args: list[Any], payload: dict[str, Any]) -> None:
+        """Add a stub's positional arguments to its payload."""
+        fields = [field.name for field in parameters(self.signature.input_schema)][: len(args)]
+        if len(fields) < len(args) or payload.keys() & fields:
+            raise HostError(f'too many positional arguments for "{self.name}"', "invalid_arguments")
+        payload.update(zip(fields, args, strict=True))
 
     def describe(self) -> dict[str, Any]:
         return {

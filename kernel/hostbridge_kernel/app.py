@@ -3,6 +3,7 @@
 import contextlib
 import os
 import socket
+import sys
 from typing import Any
 
 import zmq
@@ -29,8 +30,16 @@ class HostbridgeApp(IPKernelApp):
 
     def init_path(self) -> None:
         # `python -P` kept the working folder out of the kernel's own imports. Cells import from it as usual.
-        self.ignore_cwd = False
-        super().init_path()
+        if not self.ignore_cwd and "" not in sys.path:
+            packages = (at for at, path in enumerate(sys.path) if path.endswith(("site-packages", "dist-packages")))
+            sys.path.insert(next(packages, len(sys.path)), "")
+
+    def start(self) -> None:
+        super().start()
+        # At exit IOPub stops first, and a control thread that is still flushing would wait 10 s for it.
+        if self.control_thread and self.control_thread.is_alive():
+            self.control_thread.stop()
+            self.control_thread.join()
 
 
 def run(argv: list[str], lifeline: socket.socket | None, config: Config | None = None, owned: bool = False) -> None:

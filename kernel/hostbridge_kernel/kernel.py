@@ -18,6 +18,7 @@ from hostbridge_protocol.errors import HostError
 
 from .approvals import Approvals
 from .cells import Cells
+from .completion import stub_matcher
 from .displays import Displays
 from .magics import HostMagics
 from .transport import KernelTransport
@@ -46,6 +47,7 @@ class HostbridgeKernel(IPythonKernel):
         # As builtins, these survive `%reset`, and a variable named `host` hides them only until it is deleted.
         vars(builtins).update(self.api.names)
         shell.register_magics(HostMagics(shell, self.api))
+        shell.Completer.custom_matchers.append(stub_matcher(shell, self.api.names["host"]))
         shell.set_custom_exc((HostError, Finished), _show_briefly)
 
     def start(self) -> None:

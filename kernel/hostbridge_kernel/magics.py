@@ -86,7 +86,6 @@ class HostMagics(Magics):
     def reload_skills(self, line: str) -> None:
         """Pick up edits to skills and handler files. Variables stay."""
         reply = self._request("host.reload")
-        self._api.catalog.forget()
         self._api.skills.install(reply["skills"])
         failures = [f"{name}: {describe(error)}" for name, error in self._api.skills.reload().items()]
         for problem in (*reply["problems"], *failures):

@@ -8,7 +8,7 @@ from ..errors import HostError
 from .requests import Client, Transport
 from .rlm import Rlm
 from .skills import SkillFinder
-from .stubs import Catalog, Stub
+from .stubs import Stub
 
 
 class Finished(SystemExit):
@@ -20,13 +20,12 @@ class CellApi:
 
     def __init__(self, transport: Transport) -> None:
         self.client = Client(transport)
-        self.catalog = Catalog(self.client)
         self.skills = SkillFinder(self.client)
         rlm = Rlm(self.client)
         self.names: dict[str, Any] = {
             "host_request": self.client.host_request,
             "host_request_sync": self.client.host_request_sync,
-            "host": Stub(self.catalog),
+            "host": Stub(self.client),
             "rlm": rlm,
             "finish": self.finish,
             "HostError": HostError,

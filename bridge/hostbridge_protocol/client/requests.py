@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from .. import envelopes, values
@@ -92,13 +92,15 @@ class Client:
         timeout: float | None = None,
         *,
         on_event: OnEvent | None = None,
+        args: Sequence[Any] = (),
     ) -> Any:
         """Ask the host to run the handler `type`, and return its result or raise HostError.
 
         `timeout` is in seconds; without it the handler's own limit holds. `on_event` receives each
-        progress event. `await host_request("host.describe")` lists the types of this session.
+        progress event, and `args` fill the handler's fields by position.
+        `await host_request("host.describe")` lists the types of this session.
         """
-        pending = self._prepare(type, payload, timeout, on_event)
+        pending = self._prepare(type, payload, timeout, on_event, args)
         loop = asyncio.get_running_loop()
         pending.future = future = loop.create_future()
         timer = None
@@ -143,12 +145,16 @@ class Client:
             raise
         return _result(data)
 
-    def _prepare(self, name: object, payload: object, timeout: object, on_event: OnEvent | None) -> Pending:
+    def _prepare(
+        self, name: object, payload: object, timeout: object, on_event: OnEvent | None, args: Sequence[Any] = ()
+    ) -> Pending:
         if not isinstance(name, str) or not name:
             raise TypeError(f'type must be a non-empty str such as "host.describe", not {name!r}')
         if payload is not None and not isinstance(payload, dict):
             raise TypeError(f"payload must be a dict or None, not {type(payload).__name__}")
         data: Envelope = {"type": name, "payload": payload or {}}
+        if args:
+            data["args"] = args
         if timeout is not None:
             if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 <= timeout < 1e9:
                 raise TypeError(f"timeout must be a number of seconds or None, not {timeout!r}")

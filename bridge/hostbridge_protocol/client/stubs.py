@@ -19,93 +19,73 @@ class _Text(str):
         return str(self)
 
 
-def _identifier(name: str) -> str:
-    """A field or type segment as Python lets you write it: `global` is `global_`, `a-b` is `a_b`."""
-    name = "".join(char if char.isalnum() else "_" for char in name)
-    return f"{name}_" if keyword.iskeyword(name) else name if name.isidentifier() else f"_{name}"
+def _in_python(name: str) -> str:
+    return f"{name}_" if keyword.iskeyword(name) else name
 
 
-class Catalog:
-    """The host's table, fetched when a stub first needs more than a name."""
-
-    def __init__(self, client: Client) -> None:
-        self.client = client
-        self._types: dict[str, dict[str, Any]] | None = None
-
-    def types(self) -> dict[str, dict[str, Any]]:
-        if self._types is None:
-            try:
-                reply = self.client.host_request_sync("host.describe", None, _DESCRIBE_TIMEOUT_S)
-            except HostError:
-                return {}  # completion must not fail; the call itself reports what is wrong
-            self._types = reply["types"]
-        return self._types
-
-    def forget(self) -> None:
-        self._types = None
+def _on_the_wire(name: str) -> str:
+    """`global_` stands for `global`, which Python does not let you write."""
+    return name[:-1] if name[-1:] == "_" and keyword.iskeyword(name[:-1]) else name
 
 
 class Stub:
-    def __init__(self, catalog: Catalog, name: str = "") -> None:
-        self._catalog = catalog
+    """A call needs only the name. Completion and help ask the host each time, since its table can change."""
+
+    def __init__(self, client: Client, name: str = "") -> None:
+        self._client = client
         self._name = name
         self._prefix = f"{name}." if name else ""
 
     def __getattr__(self, attribute: str) -> "Stub":
         if attribute.startswith("_"):
             raise AttributeError(attribute)
-        segment = attribute
-        if "_" in attribute:
-            segment = next((real for real in self._segments() if _identifier(real) == attribute), attribute)
-        return Stub(self._catalog, self._prefix + segment)
-
-    def __dir__(self) -> list[str]:
-        return sorted(map(_identifier, self._segments()))
+        name = self._prefix + _on_the_wire(attribute)
+        vars(self)[attribute] = stub = Stub(self._client, "host.describe" if name == "describe" else name)
+        return stub
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Coroutine[Any, Any, Any]:
-        name = "host.describe" if self._name == "describe" else self._name
-        if (args or any("_" in key for key in kwargs)) and (entry := self._catalog.types().get(name)):
-            fields = [field.name for field in parameters(entry["input_schema"])]
-            real = {_identifier(field): field for field in fields}
-            kwargs = {key if key in fields else real.get(key, key): value for key, value in kwargs.items()}
-            if len(args) > len(fields) or kwargs.keys() & fields[: len(args)]:
-                raise TypeError(f"too many positional arguments for {self!r}")
-            kwargs.update(zip(fields, args, strict=False))
-        return self._catalog.client.host_request(name, kwargs)
+        payload = {_on_the_wire(key): value for key, value in kwargs.items()}
+        return self._client.host_request(self._name, payload, args=args)
+
+    def __dir__(self) -> list[str]:
+        names = ("describe" if name == "host.describe" else name for name in self._types())
+        below = {name[len(self._prefix) :].partition(".")[0] for name in names if name.startswith(self._prefix)}
+        return sorted(_in_python(name) for name in below if name.isidentifier())
 
     @property
     def __signature__(self) -> inspect.Signature:
-        entry = self._catalog.types().get(self._name)
+        entry = self._types().get(self._name)
         if entry is None:
             return inspect.Signature()
         return inspect.Signature(
             [
                 inspect.Parameter(
-                    _identifier(field.name),
+                    _in_python(field.name),
                     inspect.Parameter.POSITIONAL_OR_KEYWORD,
                     default=inspect.Parameter.empty if field.required else field.default,
                     annotation=_Text(field.type),
                 )
                 for field in parameters(entry["input_schema"])
+                if field.name.isidentifier()
             ],
             return_annotation=_Text(type_text(entry["output_schema"])),
         )
 
-    @property
-    def __doc__(self) -> str:  # type: ignore[override]
-        if entry := self._catalog.types().get(self._name):
+    def getdoc(self) -> str:
+        """What IPython's `?` shows."""
+        if entry := self._types().get(self._name):
             return f"{entry['description']}\n\nEffect: {entry['effect']}. Await the call."
         return f"The host's handlers: {', '.join(self._prefix + name for name in dir(self)) or 'none here'}."
 
-    def getdoc(self) -> str:
-        """What IPython's `?` shows."""
-        return self.__doc__
+    __doc__ = property(getdoc)  # type: ignore[assignment]
 
     def __repr__(self) -> str:
-        if self._name in self._catalog.types():
+        if self._name in self._types():
             return f"host.{self._name}{self.__signature__}"
         return f"<host{'.' * bool(self._name)}{self._name}: {', '.join(dir(self)) or 'not available'}>"
 
-    def _segments(self) -> set[str]:
-        names = ("describe" if name == "host.describe" else name for name in self._catalog.types())
-        return {name[len(self._prefix) :].partition(".")[0] for name in names if name.startswith(self._prefix)}
+    def _types(self) -> dict[str, dict[str, Any]]:
+        try:
+            return dict(self._client.host_request_sync("host.describe", None, _DESCRIBE_TIMEOUT_S)["types"])
+        except HostError:
+            return {}  # completion must not fail; the call itself reports what is wrong

@@ -168,5 +168,5 @@ async def _log_in(server: Connection, address: asyncio.Future[str]) -> None:
 
 
 def _type_of(server: str, tool: str) -> str:
-    name = re.sub(r"[^\w-]", "_", tool)
-    return f"mcp.{server}.{name}"
+    """With underscores for what an attribute cannot hold, so that `host.mcp.SERVER.TOOL` can be written."""
+    return ".".join(["mcp", *(re.sub(r"\W", "_", part) for part in (server, tool))])

@@ -3,9 +3,10 @@
 import asyncio
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
-import zmq
+import zmq.backend
 
 from hostbridge_protocol import framing, values
 from hostbridge_protocol.errors import HostError
@@ -43,7 +44,7 @@ class Channel:
         sock.connect(
             f"ipc://{ip}-{port}" if info["transport"] == "ipc" else f"tcp://{ip.replace('*', '0.0.0.0')}:{port}"
         )
-        self._send = super(zmq.Socket, sock).send
+        self._send = partial(zmq.backend.Socket.send, sock)  # past pyzmq's Python wrapper
         self._fd = sock.fileno()
         self._loop.add_reader(self._fd, self.drain)
         self._drain_soon()

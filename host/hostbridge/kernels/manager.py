@@ -55,7 +55,7 @@ class ForkProvisioner(KernelProvisionerBase):
         child.on_output = self._remember
         # The kernel speaks on its lifeline once its sockets are bound, so nothing has to poll or reconnect.
         bound: asyncio.Future[packets.Packet] = asyncio.get_running_loop().create_future()
-        child.stream.on_packet = lambda packet: None if bound.done() else bound.set_result(packet)
+        child.stream.listen(lambda packet: None if bound.done() else bound.set_result(packet), lambda error: None)
         either: list[asyncio.Future[Any]] = [bound, child.exited]
         await asyncio.wait(either, timeout=START_S, return_when=asyncio.FIRST_COMPLETED)
         if not bound.done() or child.exited.done():

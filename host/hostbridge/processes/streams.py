@@ -13,26 +13,25 @@ from hostbridge_protocol.errors import HostError
 _CHUNK = 1 << 16  # larger reads make malloc map and unmap memory each time
 _CHUNKS_PER_TURN = 32
 
+OnPacket = Callable[[packets.Packet], None]
+OnEnd = Callable[[HostError | None], None]
+
 
 class PacketStream:
-    """Whole packets over a socket. `on_end` is called once, with the reason if the peer broke a limit."""
+    """Whole packets over a socket. Nothing is read, and so nothing is missed, before `listen`."""
 
-    def __init__(
-        self,
-        sock: socket.socket,
-        on_packet: Callable[[packets.Packet], None],
-        on_end: Callable[[HostError | None], None],
-        max_bytes: int = values.MAX_MESSAGE_BYTES,
-    ) -> None:
+    def __init__(self, sock: socket.socket, max_bytes: int = values.MAX_MESSAGE_BYTES) -> None:
         self.socket = sock
-        self.on_packet = on_packet
-        self.on_end = on_end
         self._splitter = packets.Splitter(max_bytes)
         self._unsent: collections.deque[memoryview] = collections.deque()
         self._loop = asyncio.get_running_loop()
         self._fd = sock.fileno()
         sock.setblocking(False)
-        self._loop.add_reader(self._fd, self.read)
+
+    def listen(self, on_packet: OnPacket, on_end: OnEnd) -> None:
+        """`on_end` is called once, with the reason if the peer broke a limit."""
+        if not self.closed:
+            self._loop.add_reader(self._fd, self._read, on_packet, on_end)
 
     @property
     def closed(self) -> bool:
@@ -44,7 +43,7 @@ class PacketStream:
             if len(self._unsent) == 1 and not self._write():
                 self._loop.add_writer(self._fd, self._write_more)
 
-    def read(self) -> None:
+    def _read(self, on_packet: OnPacket, on_end: OnEnd) -> None:
         try:
             for _ in range(_CHUNKS_PER_TURN):
                 if self.closed:
@@ -53,14 +52,14 @@ class PacketStream:
                     raise ConnectionResetError
                 for packet in self._splitter.feed(data):
                     if not self.closed:
-                        self.on_packet(packets.decode(packet))
+                        on_packet(packets.decode(packet))
                 if len(data) < _CHUNK:
                     return
         except BlockingIOError:
             pass
         except (ConnectionError, HostError) as error:
             self.close()
-            self.on_end(error if isinstance(error, HostError) else None)
+            on_end(error if isinstance(error, HostError) else None)
 
     def detach(self) -> socket.socket:
         self._loop.remove_reader(self._fd)

@@ -33,14 +33,14 @@ _LONGEST_TEMP_PATH = 50  # a Unix socket's whole path must fit in 104 bytes
 
 
 class Child:
-    """A forked process. Its owner sets `on_output` and the callbacks of `stream`."""
+    """A forked process. Its owner sets `on_output` and listens to `stream`."""
 
     def __init__(self, channel: socket.socket, pipes: Sequence[int], max_packet_bytes: int) -> None:
         self.pid = 0
         self.killed_for: str | None = None
         self.exited: asyncio.Future[int] = asyncio.get_running_loop().create_future()
         self.on_output: Callable[[str, str], None] = lambda name, text: None
-        self.stream = PacketStream(channel, lambda packet: None, lambda error: None, max_packet_bytes)
+        self.stream = PacketStream(channel, max_packet_bytes)
         self._pipes = [self._pipe(fd, name) for fd, name in zip(pipes, ("stdout", "stderr"), strict=True)]
 
     def send_signal(self, number: int = signal.SIGKILL) -> None:
@@ -82,7 +82,8 @@ class ForkServer:
         self.ready: asyncio.Future[dict[str, Any]] = asyncio.get_running_loop().create_future()
         self.ended = asyncio.Event()
         self._on_step = on_step
-        self._control = PacketStream(control, self._hear, self._on_end)
+        self._control = PacketStream(control)
+        self._control.listen(self._hear, self._on_end)
         self._forking: collections.deque[tuple[Child, asyncio.Future[None]]] = collections.deque()
         self._children: dict[int, Child] = {}
         self._slots = asyncio.Semaphore(_FORKS_IN_FLIGHT)

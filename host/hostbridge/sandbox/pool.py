@@ -37,8 +37,7 @@ class WorkerLink:
         self._config = config
         self._port: Port | None = None
         self._outcome: asyncio.Future[packets.Packet | HostError | None] | None = None
-        child.stream.on_packet = self._hear
-        child.stream.on_end = self._resolve
+        child.stream.listen(self._hear, self._resolve)
 
     async def execute(self, request: values.Packed, port: Port, on_output: OnOutput, after: int) -> Envelope:
         self._port, self.child.on_output = port, on_output
@@ -60,6 +59,7 @@ class WorkerLink:
 
     async def end(self) -> None:
         await self.child.end()
+        self._resolve(None)
         await in_thread(partial(remove_tree, self.folder))
 
     def _hear(self, packet: packets.Packet) -> None:

@@ -58,7 +58,8 @@ def render(history: History, session_id: str) -> str:
         tag("h2", "Tree"),
         [_branch(depth, view, is_open=len(rows) <= 3) for depth, _, view in rows],
     )
-    return f"<!doctype html>\n{tag('html', tag('head', _HEAD, tag('title', f'hostbridge {session_id}')), body, lang='en')}\n"
+    head = tag("head", _HEAD, tag("title", f"hostbridge {session_id}"))
+    return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
 
 
 def _lane(view: Record, depth: int, calls: list[Record], cells: list[Record], start: float, length: float) -> Html:

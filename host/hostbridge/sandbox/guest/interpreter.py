@@ -90,12 +90,20 @@ class Interpreter:
             parts.append(compile(ast.Expression(last.value), name, "eval", _FLAGS))
         if tree.body:
             parts.insert(0, compile(tree, name, "exec", _FLAGS))
+        if any(code.co_flags & inspect.CO_COROUTINE for code in parts):
+            self._loop = self._loop or asyncio.new_event_loop()
+            return self._loop.run_until_complete(self._run_awaiting(parts))
+        value = None
+        for code in parts:
+            value = eval(code, self._namespace)
+        return value
+
+    async def _run_awaiting(self, parts: list[types.CodeType]) -> Any:
         value = None
         for code in parts:
             value = eval(code, self._namespace)
             if code.co_flags & inspect.CO_COROUTINE:
-                self._loop = self._loop or asyncio.new_event_loop()
-                value = self._loop.run_until_complete(value)
+                value = await value
         return value
 
     def _finish(self) -> values.Packed:

@@ -76,7 +76,10 @@ def import_common_modules() -> None:
 
 def use_exported_library() -> None:
     internals = vars(zipimport)
-    internals["_zip_directory_cache"]["/python"] = internals["_read_directory"](str(_ROOT / "python"))
+    entries = internals["_read_directory"](str(_ROOT / "python"))
+    internals["_zip_directory_cache"]["/python"] = {
+        name: entry and (f"/python/{name}", *entry[1:]) for name, entry in entries.items()
+    }
     for name, module in sys.modules.items():
         if name.partition(".")[0] == "tzdata":
             module.__path__ = [f"/python/{name.replace('.', '/')}"]
