@@ -4,12 +4,11 @@ import tempfile
 from pathlib import Path
 
 import pytest
+
 import tools
-from model_server import ModelServer
-
-from support import obedient
-
 from hostbridge import Sandbox, Session
+from model_server import ModelServer
+from support import obedient
 
 
 @pytest.fixture(scope="session", autouse=True)

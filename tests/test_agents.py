@@ -4,12 +4,12 @@ import asyncio
 import os
 
 import pytest
-import tools
 from pydantic import BaseModel
-from support import descendants, failure, obedient, until, value
 
+import tools
 from hostbridge import HostError
 from hostbridge.testing import Code, ScriptedModel
+from support import descendants, failure, obedient, until, value
 
 pytestmark = pytest.mark.usefixtures("guest")
 both_runtimes = pytest.mark.parametrize("runtime", ["kernel", "sandbox"])

@@ -3,10 +3,10 @@
 import asyncio
 
 import pytest
-import tools
-from support import failure, until, value
 
+import tools
 from hostbridge import ConfigError, Context, Session, handler
+from support import failure, until, value
 
 
 @pytest.mark.parametrize(

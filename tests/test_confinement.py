@@ -7,10 +7,10 @@ import socket
 import sys
 
 import pytest
-from support import obedient, spawn, value
 
 from hostbridge import ConfigError, HostError, Session
 from hostbridge.processes import confinement
+from support import obedient, spawn, value
 
 pytestmark = pytest.mark.skipif(confinement.why_not() is not None, reason=str(confinement.why_not()))
 

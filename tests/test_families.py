@@ -4,11 +4,11 @@ import asyncio
 import json
 
 import pytest
-from model_server import Refuse, Say
-from support import cli, failure, obedient, value
 
 from hostbridge import HostError, Session
 from hostbridge.testing import Code, ScriptedModel
+from model_server import Refuse, Say
+from support import cli, failure, obedient, value
 
 ALL_OFF = dict.fromkeys(("goals", "compact", "messages", "observe"), False)
 

@@ -12,6 +12,7 @@ import pytest
 from jupyter_client.manager import start_new_async_kernel
 from nbclient import NotebookClient
 from nbformat import v4
+
 from support import TOOLS, descendants, is_gone, spawn, until
 
 CELLS = [

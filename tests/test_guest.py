@@ -6,10 +6,10 @@ import subprocess
 import sys
 
 import pytest
-from model_server import ModelServer
 from programs import load_programs
 
 from hostbridge import Sandbox, handler
+from model_server import ModelServer
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,10 @@ import sys
 from pathlib import Path
 
 import httpx2
-import mcp_server
 import pytest
 from mcp import Client, StdioServerParameters
+
+import mcp_server
 from support import TOOLS, failure, obedient, spawn, until, value
 
 STDIO = {"command": sys.executable, "args": [mcp_server.__file__, "stdio"], "env": {"SERVICE_TOKEN": "${MY_SECRET}"}}

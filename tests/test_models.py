@@ -3,10 +3,10 @@
 import asyncio
 
 import pytest
-from model_server import KEY, Refuse, Say
-from support import failure, value
 
 from hostbridge import HostError
+from model_server import KEY, Refuse, Say
+from support import failure, value
 
 OPENAI, ANTHROPIC = "openai-chat:scripted", "anthropic:scripted"
 both_formats = pytest.mark.parametrize("model", [OPENAI, ANTHROPIC])

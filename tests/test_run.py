@@ -8,12 +8,12 @@ import signal
 from pathlib import Path
 
 import pytest
-import tools
-from model_server import ModelServer
-from support import is_gone, until, value
 
+import tools
 from hostbridge import Sandbox, handler
 from hostbridge.sandbox import artifact
+from model_server import ModelServer
+from support import is_gone, until, value
 
 BOMB = {"$defs": {"0": {"type": "string"}}, "$ref": "#/$defs/40"}
 BOMB["$defs"] |= {str(n): {"anyOf": [{"$ref": f"#/$defs/{n - 1}"}] * 2} for n in range(1, 41)}
@@ -390,7 +390,7 @@ async def test_a_failed_close_is_never_ok_but_keeps_the_result(guest, tmp_path, 
 
     async with Sandbox(workspace={"publish_to": tmp_path}) as sandbox:
         with monkeypatch.context() as patch:
-            patch.setattr("hostbridge.sandbox.pool.remove_tree", refuse)
+            patch.setattr("hostbridge.sandbox.link.remove_tree", refuse)
             response = await sandbox.run("open('a', 'w').close(); 42")
     assert (response.status, response.error.code, response.cleanup) == ("failed", "cleanup_failed", "failed")
     assert (response.result, response.workspace.published, list(tmp_path.iterdir())) == (42, False, [])

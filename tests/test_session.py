@@ -6,10 +6,10 @@ import signal
 
 import psutil
 import pytest
-from support import descendants, is_gone, spawn, until, value
 
 from hostbridge import Session
 from hostbridge.kernels.kernel import Kernel
+from support import descendants, is_gone, spawn, until, value
 
 
 async def test_a_cell_has_all_its_outputs_in_order(session):

@@ -1,6 +1,7 @@
 """Skills: found in folders, importable in every runtime, and reloaded in place."""
 
 import pytest
+
 from support import failure, obedient, value
 
 PACKAGE = """

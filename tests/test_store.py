@@ -9,10 +9,10 @@ from pathlib import Path
 
 import nbformat
 import pytest
-from model_server import Say
-from support import TOOLS, cli, obedient, spawn, until, value
 
 from hostbridge import HostError, Session
+from model_server import Say
+from support import TOOLS, cli, obedient, spawn, until, value
 
 MODEL = ["--model", "openai-chat:scripted"]
 

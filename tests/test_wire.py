@@ -6,18 +6,18 @@ import queue
 import sys
 
 import pytest
-import tools
 import zmq.asyncio
 from jupyter_client import AsyncKernelManager
 from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.session import Session as JupyterSession
-from support import until
 
+import tools
 from hostbridge.approval import Approvals
 from hostbridge.broker import Broker
 from hostbridge.kernels.bridge import Bridge
 from hostbridge.plan import Plan
 from hostbridge.table import build_table
+from support import until
 
 
 class MinimalHost:

@@ -56,7 +56,7 @@ def failure(error: HostError) -> Envelope:
 
 
 def event(kind: str, fields: dict[str, Any]) -> Envelope:
-    return {**fields, "kind": kind, "status": "event"}
+    return {"kind": kind} | fields | {"kind": kind, "status": "event"}
 
 
 def outcome(reply: Envelope) -> Any:

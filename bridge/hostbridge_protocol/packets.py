@@ -16,11 +16,11 @@ CANCEL = 5
 # From the worker around the guest, which refuses these kinds from the guest itself.
 RETURNED = 6  # the guest has returned from EXECUTE and is no longer running
 FAULT = 7  # the guest trapped, or the worker could not clean up after it
+SNAPSHOT = 8  # the host asks for the guest's memory, which comes in pieces of this kind
 
 # What follows an EXECUTE.
 KEEP = 0  # the same guest takes the next one
 REPLACE = 1  # the guest and its files are dropped, and a fresh one takes the next
-SEAL = 2  # the worker becomes a template, and forks copies of the guest
 
 HEADER = struct.Struct("!QBQI")  # bytes in the whole packet, kind, number, count of buffers
 

@@ -5,6 +5,10 @@ from typing import Annotated, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from hostbridge_protocol.errors import HostError
+
+MB = 1 << 20
+
 RuntimeName = Literal["kernel", "sandbox"]
 Count = Annotated[int, Field(ge=0)]
 Positive = Annotated[int, Field(gt=0)]
@@ -82,6 +86,13 @@ class WorkspaceConfig(Section):
     max_files: Positive = 20_000
     publish_to: Location | None = None
 
+    def exceeded(self) -> HostError:
+        return HostError(
+            f"the files are past the limits of {self.max_mb:g} MB (sandbox.workspace.max_mb), "
+            f"{self.max_files:,} entries (max_files), 64 nested folders or about 200 open at once",
+            "disk_limit",
+        )
+
 
 class SandboxConfig(Section):
     timeout_s: Amount = 20
@@ -89,13 +100,18 @@ class SandboxConfig(Section):
     max_calls: Count = 10_000
     max_request_mb: Amount = 64
     max_output_mb: Amount = 1
-    max_result_mb: Amount = 64
+    max_result_mb: Annotated[float, Field(ge=1, le=1024)] = 64
     max_parallel: Positive = 128
     grants: list[str] = []
     packages: list[str] = []
     observation: Literal["off", "best_effort", "required"] = "off"
     native: bool = False
     workspace: WorkspaceConfig | None = None
+
+    @property
+    def files(self) -> WorkspaceConfig:
+        """The limits on /tmp and /workspace together, which hold with no workspace too."""
+        return self.workspace or WorkspaceConfig()
 
 
 class McpServerConfig(Section):

@@ -20,13 +20,13 @@ from .broker import Broker
 from .config import Config, ConfigError
 from .config_sources import LOCAL_FILE, Loaded
 from .handlers.describe import describe
+from .kernels.template import kernel_template
 from .models.base import Model, Usage
 from .models.calls import ModelCalls
 from .models.catalog import Catalog
 from .models.ledger import Ledger
 from .plan import Plan, granted
 from .processes import confinement
-from .processes.template import Template
 from .sandbox.service import Sandboxes
 from .schemas import SchemaChecker
 from .skills import Skills
@@ -40,7 +40,6 @@ if TYPE_CHECKING:
 
 # What a resume takes from the session's record. None of it is secret.
 RESUMED_SETTINGS = {"model", "agents", "budget", "features", "models"}
-_QUIET_DEBUGGER = {"PYDEVD_DISABLE_FILE_VALIDATION": "1"}
 
 _log = logging.getLogger("hostbridge")
 
@@ -88,8 +87,13 @@ class Host:
         self.ledger = Ledger(config.budget)
         self.models = ModelCalls(config, self.catalog, self.ledger, self.recorder, resumed=resuming is not None)
         self.schemas = SchemaChecker()
-        self.kernel_template = Template("hostbridge.kernels.forked", ["hostbridge_kernel.owned"], _QUIET_DEBUGGER)
-        self.sandboxes = Sandboxes(config.sandbox, self.schemas)
+        self.kernel_template = kernel_template()
+        self._cluster = None
+        if config.cluster.ray_address:
+            from .cluster.placement import Cluster
+
+            self._cluster = Cluster(config, self.policy)
+        self.sandboxes = Sandboxes(config.sandbox, self.schemas, self._cluster)
         self.tree = Tree(self)
         self.families = [family(self) for family in _families(config)]
         self._built_in = build_table(
@@ -111,9 +115,8 @@ class Host:
     def runtimes(self) -> Runtimes:
         from .agents.runtimes import LocalRuntimes
 
-        return LocalRuntimes(
-            self.kernel_template, self.policy, self.sandboxes.backend, self.config.agents.cell_timeout_s
-        )
+        local = LocalRuntimes(self.kernel_template, self.policy, self.sandboxes, self.config.agents.cell_timeout_s)
+        return self._cluster.runtimes(local) if self._cluster else local
 
     async def __aenter__(self) -> Self:
         # Left in reverse: callers first, then what they use, and the store last of all.

@@ -19,16 +19,16 @@ class Plan:
     def __init__(self, handlers: Mapping[str, Handler], max_calls: int | None = None) -> None:
         self.handlers = MappingProxyType(dict(handlers))
         self.max_calls = max_calls
+        self._narrowed: dict[object, Plan] = {}
 
-    def narrow(self, grants: Iterable[str], max_calls: int | None = None) -> "Plan":
-        grants = list(grants)
-        limits = [limit for limit in (self.max_calls, max_calls) if limit is not None]
-        handlers = {name: entry for name, entry in self.handlers.items() if granted(name, grants)}
-        return Plan(handlers, min(limits, default=None))
-
-    def without(self, names: Iterable[str]) -> "Plan":
-        names = list(names)
-        return Plan({name: entry for name, entry in self.handlers.items() if not granted(name, names)}, self.max_calls)
+    def narrow(self, grants: Iterable[str], max_calls: int | None = None, never: Iterable[str] = ()) -> "Plan":
+        """What `grants` names and `never` does not. Every Run asks for the same, so the answer is kept."""
+        key = grants, never, _ = tuple(grants), tuple(never), max_calls
+        if key not in self._narrowed:
+            limits = [limit for limit in (self.max_calls, max_calls) if limit is not None]
+            names = (name for name in self.handlers if granted(name, grants) and not granted(name, never))
+            self._narrowed[key] = Plan({name: self.handlers[name] for name in names}, min(limits, default=None))
+        return self._narrowed[key]
 
     @cached_property
     def sha256(self) -> str:

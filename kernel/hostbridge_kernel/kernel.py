@@ -42,7 +42,9 @@ class HostbridgeKernel(IPythonKernel):
             self.transport.on_event = Displays(shell, self.cells).show
         else:
             shell.user_ns["context"] = None
-            shell.register_magic_function(lambda line: self.api.fetch_context(shell.user_ns), "line", "fetch_context")
+            shell.register_magic_function(
+                lambda handle: shell.user_ns.update(context=self.api.fetch_context(handle)), "line", "fetch_context"
+            )
             shell.system = shell.system_raw  # the default needs a pseudo-terminal, which confinement denies
         # As builtins, these survive `%reset`, and a variable named `host` hides them only until it is deleted.
         vars(builtins).update(self.api.names)

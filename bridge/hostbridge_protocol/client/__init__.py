@@ -42,12 +42,11 @@ class CellApi:
         self.client.host_request_sync("agent.finish", {"value": value})
         raise Finished
 
-    def fetch_context(self, namespace: dict[str, Any]) -> None:
+    def fetch_context(self, handle: str) -> Any:
         """Fetch this agent's context, in pieces so that no message has to hold all of it."""
         data = bytearray()
         while True:
-            piece = self.client.host_request_sync("context.read", {"offset": len(data)})
+            piece = self.client.host_request_sync("context.read", {"handle": handle, "offset": len(data)})
             data += piece["data"]
             if len(data) >= piece["size"]:
-                break
-        namespace["context"] = contexts.decode(piece["kind"], data)
+                return contexts.decode(piece["kind"], data)

@@ -77,7 +77,7 @@ class Stub:
             return f"{entry['description']}\n\nEffect: {entry['effect']}. Await the call."
         return f"The host's handlers: {', '.join(self._prefix + name for name in dir(self)) or 'none here'}."
 
-    __doc__ = property(getdoc)  # type: ignore[assignment]
+    __doc__ = property(getdoc)
 
     def __repr__(self) -> str:
         if self._name in self._types():

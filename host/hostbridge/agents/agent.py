@@ -41,6 +41,7 @@ class Task(BaseModel):
     thinking: Thinking | None = None
     output_schema: Any = None
     context: ContextRef | None = None
+    image: str | None = None
     cell_id: str | None = None
     cell_source: str | None = None
     ceiling: list[str] | None = None  # the Plan of the Run that started it, if one did

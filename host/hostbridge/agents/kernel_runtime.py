@@ -66,7 +66,7 @@ class KernelRuntime:
         self._kernel = kernel = await self._kernels.take()
         self._exits.enter_context(self._kernels.watch.over(kernel.child))
         await kernel.attach(port, {"skills": setup.skills})
-        if setup.has_context and (error := (await kernel.execute("%fetch_context", silent=True)).error):
+        if setup.context and (error := (await kernel.execute(f"%fetch_context {setup.context}", silent=True)).error):
             problem = f"{error.type}: {error.message}"
             raise HostError(f"the kernel could not take its context ({problem}); see agents.memory_mb", "start_failed")
 

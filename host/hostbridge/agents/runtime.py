@@ -8,8 +8,9 @@ from ..config import RuntimeName
 
 
 class Setup(NamedTuple):
-    has_context: bool  # the runtime then fetches it from the host, like any other request
+    context: str | None  # its handle; the runtime fetches it from the host, like any other request
     skills: list[dict[str, Any]]
+    image: str | None = None
 
 
 class Runtime(Protocol):

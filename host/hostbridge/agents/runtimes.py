@@ -3,14 +3,14 @@
 from ..config import RuntimeName
 from ..processes.confinement import Policy
 from ..processes.template import Template
-from ..sandbox.backend import Backend
+from ..sandbox.service import Sandboxes
 from .kernel_runtime import ConfinedKernels, KernelRuntime
 from .runtime import Runtime
 from .sandbox_runtime import SandboxRuntime
 
 
 class LocalRuntimes:
-    def __init__(self, kernels: Template, policy: Policy, guests: Backend, cell_timeout_s: float) -> None:
+    def __init__(self, kernels: Template, policy: Policy, guests: Sandboxes, cell_timeout_s: float) -> None:
         self._kernels = ConfinedKernels(kernels, policy)
         self._guests = guests
         self._cell_timeout_s = cell_timeout_s

@@ -7,14 +7,15 @@ from hostbridge_protocol.text import clip
 from ..broker import Port
 from ..cells import Cell, Collector
 from ..progress import show_step
-from ..sandbox.backend import Backend, Guest
+from ..sandbox.backend import Guest, MachineLostError, Order
 from ..sandbox.report import read_report
+from ..sandbox.service import Sandboxes
 from .runtime import Setup
 
 
 class SandboxRuntime:
-    def __init__(self, backend: Backend, cell_timeout_s: float) -> None:
-        self._backend = backend
+    def __init__(self, sandboxes: Sandboxes, cell_timeout_s: float) -> None:
+        self._sandboxes = sandboxes
         self._cell_timeout_s = cell_timeout_s
         self._guest: Guest | None = None
         self._port: Port | None = None
@@ -22,8 +23,10 @@ class SandboxRuntime:
         self._count = 0
 
     async def start(self, port: Port, setup: Setup) -> None:
-        await self._backend.prepare(show_step)
-        self._guest, self._port = await self._backend.acquire(cpu_s=self._cell_timeout_s), port
+        backend = self._sandboxes.backends.choose(native=False)
+        await backend.prepare(show_step)
+        image = self._sandboxes.images.find(setup.image) if setup.image else None
+        self._guest, self._port = await backend.acquire(Order(image=image, cell_s=self._cell_timeout_s)), port
         cell = await self._run({"mode": "agent", **setup._asdict()})
         if cell.error:
             problem = f"{cell.error.type}: {cell.error.message}"
@@ -47,6 +50,8 @@ class SandboxRuntime:
         outputs = Collector()
         try:
             report = await self._guest.execute(values.pack(request), self._port, outputs.stream, last=False)
+        except MachineLostError:
+            raise
         except HostError as loss:
             cell = Cell(outputs=outputs.finish(), lost_state=True)
             late = self._timed_out or loss.code == "timeout"

@@ -42,6 +42,7 @@ class ChildOptions(ContextOptions):
     thinking: Thinking | Literal["off"] | None = None
     runtime: RuntimeName | None = None
     output_schema: dict[str, Any] | bool | None = None
+    image: str | None = None
 
 
 class Tree:
@@ -67,7 +68,9 @@ class Tree:
         model = host.catalog.choose(options.model or (inherited.model if inherited else None))
         from_run = bool(ctx and ctx.run_id)
         sandboxed = from_run or bool(inherited and inherited.runtime == "sandbox")
-        runtime = options.runtime or ("sandbox" if sandboxed else self.default_runtime())
+        runtime = options.runtime or ("sandbox" if sandboxed or options.image else self.default_runtime())
+        if options.image and (runtime == "kernel" or not host.sandboxes.images.find(options.image)):
+            raise HostError('an image needs runtime="sandbox"', "invalid_arguments")
         if runtime == "kernel" and sandboxed:
             raise HostError("sandboxed code can start only sandbox agents", "denied")
         if runtime == "kernel" and (reason := confinement.why_not()):
@@ -85,6 +88,7 @@ class Tree:
             runtime=runtime,
             thinking=False if options.thinking == "off" else options.thinking,
             output_schema=options.output_schema,
+            image=options.image,
             cell_id=ctx.cell_id if ctx else None,
             cell_source=ctx.cell_source if ctx else None,
             ceiling=list(ctx.broker.plan.handlers) if ctx and from_run else None,
@@ -167,7 +171,7 @@ class Tree:
         host = self.host
         above = agent.parent.broker if agent.parent else host.broker
         withheld = [name for family in host.families for name in family.root_only if agent.depth]
-        plan = above.plan.narrow([*host.built_in, *host.config.agents.grants]).without([*withheld, *host.person_only])
+        plan = above.plan.narrow([*host.built_in, *host.config.agents.grants], never=[*withheld, *host.person_only])
         if task.ceiling is not None:
             plan = plan.narrow([*task.ceiling, "agent.finish", "context.read"])
         broker = above.delegate(plan, host.recorder, agent.id, None, None)

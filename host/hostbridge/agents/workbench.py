@@ -73,8 +73,11 @@ class Workbench:
     async def _start(self) -> Runtime:
         self._runtime = runtime = self._host.runtimes.new(self._task.runtime)
         skills = self._host.skills.index() if "skills.files" in self._agent.broker.plan.handlers else []
+        context = self._task.context
         try:
-            await runtime.start(self._agent.broker, Setup(self._task.context is not None, skills))
+            await runtime.start(
+                self._agent.broker, Setup(context.handle if context else None, skills, self._task.image)
+            )
         except OSError as error:
             raise HostError(f"the agent's runtime could not start: {describe(error)}", "start_failed") from None
         return runtime

@@ -22,6 +22,7 @@ from ..models.base import Message, Prompt
 from ..plan import Plan
 from ..processes import confinement
 from ..progress import show_step
+from ..sandbox.service import Caller
 from .common import config_options
 
 
@@ -94,7 +95,7 @@ async def _store(host: Host) -> str:
 async def _guest(host: Host) -> str:
     limits = host.config.sandbox.model_copy(update={"workspace": None, "observation": "off"})
     request = {"code": "import sys; sys.version.split()[0]"}
-    response = await host.sandboxes.run(request, host.broker, config=limits, on_step=show_step)
+    response = await host.sandboxes.run(request, Caller(host.broker, limits, on_step=show_step))
     if response.error:
         raise ValueError(response.error.message)
     return f"CPython {response.result} runs on wasmtime, from {paths.cache()}"
@@ -108,7 +109,7 @@ async def _confinement(host: Host) -> str:
     async with contextlib.AsyncExitStack() as exits:
         runtime = host.runtimes.new("kernel")
         exits.push_async_callback(runtime.close)
-        await runtime.start(host.broker.delegate(Plan({}), None, None, None, None), Setup(False, []))
+        await runtime.start(host.broker.delegate(Plan({}), None, None, None, None), Setup(None, []))
         cell = await runtime.execute(f"open({str(host.recorder.database.path)!r})")
     if cell.status == "ok":
         raise ValueError('a confined kernel could open the store; set agents.runtime = "sandbox" and report this')

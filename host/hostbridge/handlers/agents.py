@@ -186,11 +186,11 @@ class Agents(Family):
         return (await self.host.tree.contexts.put(contexts.Encoded(kind, data, description))).handle
 
     @handler("context.read", effect="pure")
-    async def read_context(self, offset: Annotated[int, Field(ge=0)], ctx: Context) -> dict[str, Any]:
+    async def read_context(self, handle: str, offset: Annotated[int, Field(ge=0)], ctx: Context) -> dict[str, Any]:
         """A piece of the calling agent's own context."""
         task = self.caller(ctx).task
-        if task is None or task.context is None:
-            raise HostError("the caller has no context", "not_found")
+        if task is None or task.context is None or task.context.handle != handle:
+            raise HostError("that is not the caller's context", "not_found")
         data = self.host.tree.contexts.read(task.context, offset)
         return {"kind": task.context.kind, "size": task.context.size, "data": data}
 

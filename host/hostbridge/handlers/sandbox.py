@@ -1,53 +1,154 @@
 """`sandbox.*`: Runs, for a person's or an agent's cells."""
 
-from typing import Any
+import asyncio
+import os
+from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING, Any
 
+from hostbridge_protocol.errors import HostError
 from hostbridge_protocol.runs import RunResponse
 
 from ..agents.family import Family
-from ..config import SandboxConfig
 from ..context import Context
 from ..plan import granted
 from ..sandbox.admission import RunRequest
+from ..sandbox.arriving import IDLE_S
+from ..sandbox.service import Caller
 from ..signatures import OpenSignature
-from ..table import Handler
+from ..table import Handler, handler
+
+if TYPE_CHECKING:
+    from ..host import Host
+
+_MOST_OPEN = 64
+
+
+class _OpenRun:
+    """A Run whose source a cell is still feeding. Its output rides on whichever request comes next."""
+
+    task: asyncio.Task[RunResponse]
+
+    def __init__(self) -> None:
+        self.pieces: asyncio.Queue[str | None] = asyncio.Queue(1)
+        self.listener: Context | None = None
+        self.unheard: list[tuple[str, str]] = []
+
+    async def source(self) -> AsyncIterator[str]:
+        while (piece := await self.pieces.get()) is not None:
+            yield piece
+            self.pieces.task_done()
+
+    def on_output(self, name: str, text: str) -> None:
+        if self.listener:
+            self.listener.emit("output", name=name, text=text)
+        else:
+            self.unheard.append((name, text))
+
+    async def take(self, piece: str | None, ctx: Context) -> None:
+        """Returns once the guest has run what the piece completes, or the Run has ended."""
+
+        async def hand_over() -> None:
+            await self.pieces.put(piece)
+            await self.pieces.join()
+
+        self.listener, unheard, self.unheard = ctx, self.unheard, []
+        for output in unheard:
+            self.on_output(*output)
+        handing = asyncio.create_task(hand_over())
+        try:
+            with ctx.waiting():
+                either: list[asyncio.Task[Any]] = [handing, self.task]
+                await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        except asyncio.CancelledError:
+            self.task.cancel()
+            raise
+        finally:
+            handing.cancel()
+            self.listener = None
 
 
 class Runs(Family):
+    def __init__(self, host: "Host") -> None:
+        super().__init__(host)
+        self._open: dict[tuple[str | None, str], _OpenRun] = {}
+
     def handlers(self) -> list[Handler]:
-        # Admission checks the request, so that a bad one comes back as a `rejected` response.
-        signature = OpenSignature(RunRequest, RunResponse)
-        description = "Run untrusted Python in a fresh guest. Every outcome is a RunResponse."
-        return [Handler("sandbox.run", self.run, signature, description, timeout_s=None)]
+        # Admission checks these requests, so that a bad one comes back as a `rejected` response.
+        run = "Run untrusted Python in a fresh guest. Every outcome is a RunResponse."
+        begin = "Begin a Run whose source goes on in `sandbox.feed`, and reply with the handle for that."
+        return [
+            Handler("sandbox.run", self.run, OpenSignature(RunRequest, RunResponse), run, timeout_s=None),
+            Handler("sandbox.open", self.open, OpenSignature(RunRequest, str), begin, "pure"),
+            *super().handlers(),
+        ]
 
     async def run(self, payload: dict[str, Any], ctx: Context) -> dict[str, Any]:
-        response = await self.host.sandboxes.run(
-            payload,
+        return _as_told(await self.host.sandboxes.run(payload, self._caller(ctx)), ctx)
+
+    async def open(self, payload: dict[str, Any], ctx: Context) -> str:
+        if sum(owner == ctx.agent_id for owner, _ in self._open) >= _MOST_OPEN:
+            raise HostError(f"{_MOST_OPEN} Runs are open; seal one first", "overloaded")
+        key = ctx.agent_id, os.urandom(8).hex()
+        self._open[key] = run = _OpenRun()
+        caller = self._caller(ctx)._replace(clock=None, on_output=run.on_output)
+        run.task = asyncio.create_task(self.host.sandboxes.run({"code": "", **payload}, caller, run.source()))
+        loop = asyncio.get_running_loop()
+        run.task.add_done_callback(lambda _: key in self._open and loop.call_later(IDLE_S, self._open.pop, key, None))
+        return key[1]
+
+    @handler("sandbox.feed", effect="external_read", timeout_s=None)
+    async def feed(self, handle: str, code: str, ctx: Context) -> bool:
+        """Add source to an open Run, whose complete statements run at once. False if the Run has ended."""
+        run = self._find(handle, ctx)
+        await run.take(code, ctx)
+        return not run.task.done()
+
+    @handler("sandbox.seal", timeout_s=None)
+    async def seal(self, handle: str, ctx: Context) -> dict[str, Any]:
+        """Say that an open Run's source is complete, and reply with its RunResponse."""
+        run = self._find(handle, ctx)
+        del self._open[ctx.agent_id, handle]
+        await run.take(None, ctx)
+        return _as_told(await run.task, ctx)
+
+    @handler("sandbox.prepare", effect="pure", timeout_s=None)
+    async def prepare(self, code: str, ctx: Context, inputs: Any = None) -> str:
+        """Run setup code once, and reply with an image's name. Runs and sandbox children take it as `image`."""
+        return await self.host.sandboxes.prepare(code, inputs, self._caller(ctx))
+
+    @handler("sandbox.release", effect="pure")
+    async def release(self, image: str) -> None:
+        """Drop a prepared image."""
+        self.host.sandboxes.images.release(image)
+
+    def _find(self, handle: str, ctx: Context) -> _OpenRun:
+        if (ctx.agent_id, handle) not in self._open:
+            raise HostError("the caller has no open Run with that handle", "not_found")
+        return self._open[ctx.agent_id, handle]
+
+    def _caller(self, ctx: Context) -> Caller:
+        config, grants = self.host.config.sandbox, self.host.config.agents.grants
+        if ctx.broker.delegated:
+            # An agent's Runs get the workspace's source and the native backend only by a grant.
+            workspace = config.workspace
+            if workspace and not granted("sandbox.workspace", grants):
+                workspace = workspace.model_copy(update={"source": None, "disposition": "discard"})
+            native = config.native and granted("sandbox.native", grants)
+            config = config.model_copy(update={"workspace": workspace, "native": native})
+        return Caller(
             ctx.broker,
-            config=self._limits(ctx),
-            clock=ctx.clock,
-            depth=self.caller(ctx).depth,
+            config,
+            ctx.clock,
+            self.caller(ctx).depth,
             on_output=lambda name, text: ctx.emit("output", name=name, text=text),
             on_step=lambda message: ctx.emit("step", message=message),
         )
-        if ctx.broker.delegated:
-            _hide_host_paths(response)
-        return response.to_dict()
-
-    def _limits(self, ctx: Context) -> SandboxConfig:
-        """An agent's Runs get the workspace's source and the native backend only by a grant."""
-        config, grants = self.host.config.sandbox, self.host.config.agents.grants
-        if not ctx.broker.delegated:
-            return config
-        workspace = config.workspace
-        if workspace and not granted("sandbox.workspace", grants):
-            workspace = workspace.model_copy(update={"source": None, "disposition": "discard"})
-        native = config.native and granted("sandbox.native", grants)
-        return config.model_copy(update={"workspace": workspace, "native": native})
 
 
-def _hide_host_paths(response: RunResponse) -> None:
-    if response.workspace and response.workspace.capsule:
+def _as_told(response: RunResponse, ctx: Context) -> dict[str, Any]:
+    """An agent is told no host path."""
+    if ctx.broker.delegated and response.workspace and response.workspace.capsule:
         response.workspace.capsule = response.workspace.capsule.rpartition("/")[2]
-    if response.execution_ref:
+    if ctx.broker.delegated and response.execution_ref:
         response.execution_ref.pop("event_log", None)
+    return response.to_dict()

@@ -63,7 +63,9 @@ def confine(policy: dict[str, Any], scratch: Path, sockets: Path | None = None) 
     scratch.mkdir(exist_ok=True)
     linux.confine(files, folders, [str(scratch), *rules.write], sockets, rules.network, rules.memory_mb << 20)
     os.chdir(scratch)
-    os.environ.update(HOME=str(scratch), TMPDIR=str(scratch))
+    # On a large machine, a numerical library's buffers for a thread per core would fill the memory cap.
+    threads = str(min(os.cpu_count() or 1, 4))
+    os.environ.update(HOME=str(scratch), TMPDIR=str(scratch), OMP_NUM_THREADS=threads, OPENBLAS_NUM_THREADS=threads)
     tempfile.tempdir = str(scratch)
 
 

@@ -115,8 +115,11 @@ def _become_child(fds: list[int], main: ChildMain, own: list[socket.socket]) -> 
 
 
 def _reap(host: socket.socket, children: set[int]) -> None:
-    while children:
-        pid, status = os.waitpid(-1, os.WNOHANG)
+    while True:
+        try:
+            pid, status = os.waitpid(-1, os.WNOHANG)
+        except ChildProcessError:
+            return
         if pid == 0:
             return
         if pid in children:

@@ -1,5 +1,6 @@
 """Stage 1 of a Run: decide, before any guest exists, whether the request may start."""
 
+import sys
 from typing import Annotated, Any, Literal, NamedTuple
 
 import jiter
@@ -8,7 +9,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from hostbridge_protocol import values
 from hostbridge_protocol.errors import HostError
 
-from ..config import SandboxConfig
+from ..config import MB, SandboxConfig
+from ..processes import confinement
 from ..schemas import SchemaChecker
 from ..signatures import explain
 
@@ -35,6 +37,7 @@ class RunRequest(BaseModel):
     inputs: Any = None
     output_schema: dict[str, Any] | bool | None = None
     requirements: list[Requirement] | None = None
+    image: str | None = None
 
 
 class Admitted(NamedTuple):
@@ -48,7 +51,7 @@ def too_large(config: SandboxConfig) -> HostError:
 
 
 def max_request_bytes(config: SandboxConfig) -> int:
-    return int(config.max_request_mb * (1 << 20))
+    return int(config.max_request_mb * MB)
 
 
 def decode(data: bytes, config: SandboxConfig) -> Any:
@@ -77,9 +80,11 @@ async def admit(
     request: RunRequest, config: SandboxConfig, schemas: SchemaChecker, directions: dict[str, Any]
 ) -> Admitted:
     """`directions` are the host's own fields in the guest's first message."""
-    inputs = {} if request.inputs is None else request.inputs
+    inputs = request.inputs
+    if inputs is not None or request.image is None:  # else those of the image's setup stay
+        directions = {"inputs": {} if inputs is None else inputs, **directions}
     try:
-        packed = values.pack({"code": request.code, "inputs": inputs, **directions})
+        packed = values.pack({"code": request.code, **directions})
     except values.UnsendableError as error:
         raise HostError(str(error), "invalid_request") from None
     if values.size(packed) > max_request_bytes(config):
@@ -92,6 +97,10 @@ async def admit(
     if unmet := wanted - (_NATIVE_MEETS if config.native else set()):
         hint = "; the host's sandbox.native setting would" if unmet <= _NATIVE_MEETS else ""
         raise HostError(f"the sandbox does not offer {', '.join(sorted(unmet))}{hint}", "unsupported")
+    if wanted and (reason := "an image is a guest's" if request.image else confinement.why_not()):
+        raise HostError(f"the native backend cannot run this: {reason}", "unsupported")
+    if directions["mode"] == "setup" and sys.platform != "linux":
+        raise HostError("prepared images need Linux", "unsupported")
     return Admitted(request, packed, native=bool(wanted))
 
 

@@ -1,6 +1,7 @@
 """`Sandbox`: sandboxed Runs from Python, with no kernel or session."""
 
 from collections.abc import AsyncIterable, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from hostbridge_protocol.client import answers
@@ -15,7 +16,7 @@ from ..progress import show_step
 from ..schemas import SchemaChecker
 from ..table import build_table
 from .backend import OnOutput
-from .service import Sandboxes
+from .service import Caller, Sandboxes
 
 
 class Sandbox:
@@ -33,20 +34,21 @@ class Sandbox:
         approval_expires_s: float = 600,
         **config: Any,
     ) -> None:
-        table = build_table(handlers) | build_table([describe], check=False)
-        self.config = validated(SandboxConfig, {"grants": list(table), **config}, "the sandbox's configuration")
-        self._caller = Broker(table, Plan(table), Approvals(approver, approval_expires_s), None)
-        self._schemas = SchemaChecker()
+        own = build_table(handlers)
+        self.config = validated(SandboxConfig, {"grants": list(own), **config}, "the sandbox's configuration")
+        table = own | build_table([describe], check=False)
+        self._broker = Broker(table, Plan(table), Approvals(approver, approval_expires_s), None)
         self._service: Sandboxes | None = None
 
     @classmethod
-    def of(cls, service: Sandboxes, caller: Broker) -> Self:
+    def of(cls, service: Sandboxes, broker: Broker) -> Self:
         """The sandbox of a running host, which that host closes."""
         sandbox = cls.__new__(cls)
-        sandbox.config, sandbox._service, sandbox._caller = service.config, service, caller
+        sandbox.config, sandbox._service, sandbox._broker = service.config, service, broker
         return sandbox
 
     async def __aenter__(self) -> Self:
+        self._schemas = SchemaChecker()
         self._service = Sandboxes(self.config, self._schemas)
         return self
 
@@ -63,27 +65,31 @@ class Sandbox:
         output_schema: Any = None,
         requirements: Sequence[str] | None = None,
         run_id: str | None = None,
+        image: str | None = None,
         on_output: OnOutput | None = None,
     ) -> RunResponse:
         """Every outcome is a RunResponse. `on_output(name, text)` gets stdout and stderr as they are written.
 
         `code` may be an async iterable of text, whose complete statements run while the rest arrives.
         """
+        source = code if not isinstance(code, str) and isinstance(code, AsyncIterable) else None
         request = {
-            "code": "" if isinstance(code, AsyncIterable) else code,
+            "code": "" if source else code,
             "inputs": inputs,
             "output_schema": answers.json_schema(output_schema),
             "requirements": list(requirements) if isinstance(requirements, tuple | set) else requirements,
             "run_id": run_id,
+            "image": image,
         }
-        source = code if isinstance(code, AsyncIterable) else None
-        return await self._open().run(
-            request, self._caller, on_output=on_output, on_step=show_step, rest_of_source=source
-        )
+        return await self._open().run(request, Caller(self._broker, on_output=on_output, on_step=show_step), source)
 
     async def submit(self, request: bytes | dict[str, Any]) -> RunResponse:
         """Run a whole request that came from elsewhere, as a dict or as undecoded JSON."""
-        return await self._open().run(request, self._caller, on_step=show_step)
+        return await self._open().run(request, Caller(self._broker, on_step=show_step))
+
+    async def prepare(self, setup_code: str, *, inputs: Any = None) -> "Image":
+        """Run `setup_code` once, with no grants, and keep the state that it leaves. HostError if it fails."""
+        return Image(await self._open().prepare(setup_code, inputs, Caller(self._broker, on_step=show_step)), self)
 
     def cancel(self, run_id: str | None = None) -> int:
         """End the Runs of that id, or all, with the status `cancelled`. Returns how many there were."""
@@ -93,3 +99,18 @@ class Sandbox:
         if self._service is None:
             raise RuntimeError("use the Sandbox inside `async with Sandbox(...) as sandbox:`")
         return self._service
+
+
+@dataclass(frozen=True)
+class Image:
+    """Prepared state. Each Run on it starts from a private copy-on-write view."""
+
+    name: str  # a hash of the artifact, the setup and its inputs
+    _sandbox: Sandbox = field(repr=False)
+
+    async def run(self, code: str | AsyncIterable[str], **options: Any) -> RunResponse:
+        """As `Sandbox.run`."""
+        return await self._sandbox.run(code, image=self.name, **options)
+
+    def release(self) -> None:
+        self._sandbox._open().images.release(self.name)

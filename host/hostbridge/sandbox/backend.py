@@ -2,15 +2,37 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from hostbridge_protocol import values
 from hostbridge_protocol.envelopes import Envelope
+from hostbridge_protocol.errors import HostError
 
 from ..broker import Port
 
 OnOutput = Callable[[str, str], None]
 OnStep = Callable[[str], None]
+
+
+class MachineLostError(HostError):
+    """The machine of a guest or kernel has gone. Nothing that ran there is moved to another."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, "worker_lost")
+
+
+class Site(NamedTuple):
+    scratch: Path  # a folder on this machine that outlives no crash
+    artifact_sha256: str
+
+
+class Order(NamedTuple):
+    """What kind of guest is wanted."""
+
+    workspace: Path | None = None
+    image: Path | None = None
+    sealing: bool = False  # its memory will be made into an image
+    cell_s: float | None = None  # marks a long-lived guest, and bounds the CPU time of each of its cells
 
 
 class Guest(Protocol):
@@ -19,18 +41,21 @@ class Guest(Protocol):
     async def execute(self, request: values.Packed, port: Port, on_output: OnOutput, last: bool) -> Envelope:
         """Run code and return what the guest reports, unchecked. HostError if the guest is lost.
 
-        It cannot run between two calls of this. After the `last` one it never runs again.
+        After the `last` call it never runs again.
         """
+
+    async def snapshot(self, file: Path) -> None:
+        """Save the guest's memory as an image."""
 
     async def close(self) -> None:
         """End the guest wherever it is, and remove its files. Raises if that cannot be confirmed."""
 
 
 class Backend(Protocol):
-    async def prepare(self, on_step: OnStep | None = None) -> Path:
-        """Verify the artifact, building it if need be. Returns a folder that outlives no crash."""
+    async def prepare(self, on_step: OnStep | None = None) -> Site:
+        """Verify the artifact, building it if need be."""
 
-    async def acquire(self, workspace: Path | None = None, cpu_s: float | None = None) -> Guest:
-        """A guest that nobody has used. `cpu_s` marks a long-lived one, and bounds each of its cells."""
+    async def acquire(self, order: Order) -> Guest:
+        """A guest that nobody has used."""
 
     async def close(self) -> None: ...

@@ -1,12 +1,13 @@
 """The guest as wasmtime runs it: loaded once per template, instantiated once per Run."""
 
+import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import wasmtime
 from wasmtime.component import Component, Linker
 
-from . import artifact
+from . import artifact, memory
 from .engine import new_engine
 
 
@@ -42,9 +43,23 @@ class Instance:
         store.set_wasi(wasi)
         store.set_limits(memory_size=memory_bytes)
         instance = machine.linker.instantiate(store, machine.component)
-        warm, execute = instance.get_func(store, "warm"), instance.get_func(store, "execute")
-        assert warm and execute
-        self._warm, self._execute = warm, execute
+        warm, align, execute = (instance.get_func(store, name) for name in ("warm", "align", "execute"))
+        assert warm and align and execute
+        self._warm, self._align, self._execute = warm, align, execute
+
+    def align(self, more_bytes: int = 0) -> None:
+        self._align(self._store, more_bytes)
+
+    def take_on(self, image: str) -> None:
+        """Become a copy of the guest that the image was made from, which also began with `align`."""
+        size = os.path.getsize(image)
+        wanted = size - memory.locate()[1]
+        while True:
+            self.align(max(0, wanted))
+            if memory.locate()[1] >= size:
+                break
+            wanted += wanted // 2 + (1 << 16)  # free space in the heap took the request
+        memory.overlay(image)
 
     def warm(self, rehearse: bool) -> None:
         self._warm(self._store, rehearse)

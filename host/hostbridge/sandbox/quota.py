@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from ..processes import system
-from ..processes.files import TooDeepError, walk
+from ..processes.files import StrPath, walk
 
 EXIT_DISK = 71
 EXIT_CPU = 72
@@ -48,24 +48,25 @@ class Quota:
             self.enforce(_unlinked_sizes())
 
     def enforce(self, sizes: Sequence[int] = ()) -> None:
-        """Sparse files count in full: they would take that much once exported."""
-        total, count = sum(sizes), len(sizes)
-        try:
-            for folder in self._folders:
-                with contextlib.suppress(FileNotFoundError):
-                    for _, status, _ in walk(folder, live=True):
-                        count += 1
-                        total += status.st_size * stat.S_ISREG(status.st_mode)
-                        if count > self._max_files or total > self._max_bytes:
-                            os._exit(EXIT_DISK)
-        except TooDeepError:
+        if exceeds(self._folders, self._max_bytes - sum(sizes), self._max_files - len(sizes)):
             os._exit(EXIT_DISK)
-        except OSError as error:
-            # A guest that holds every descriptor, or hides a folder, could otherwise write unseen.
-            if error.errno != errno.ELOOP:
-                os._exit(EXIT_DISK)
-        if total > self._max_bytes:
-            os._exit(EXIT_DISK)
+
+
+def exceeds(folders: Sequence[StrPath], max_bytes: int, max_files: int) -> bool:
+    """Sparse files count in full: they would take that much once exported."""
+    total = count = 0
+    try:
+        for folder in folders:
+            with contextlib.suppress(FileNotFoundError):
+                for _, status, _ in walk(folder, live=True):
+                    count += 1
+                    total += status.st_size * stat.S_ISREG(status.st_mode)
+                    if count > max_files or total > max_bytes:
+                        return True
+    except OSError as error:
+        # Code that holds every descriptor, or hides a folder, could otherwise write unseen.
+        return error.errno != errno.ELOOP
+    return total > max_bytes
 
 
 def _unlinked_sizes() -> list[int]:

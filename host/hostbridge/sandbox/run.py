@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncIterable, Callable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hostbridge_protocol import values
@@ -16,18 +17,21 @@ from hostbridge_protocol.text import HeadAndTail
 
 from ..broker import CLOSE_GRACE_S, Broker
 from ..clock import Clock
-from ..config import SandboxConfig
+from ..config import MB, SandboxConfig
 from ..schemas import SchemaChecker
-from ..table import Handler
 from ..threads import to_the_end
 from . import admission
-from .backend import Backend, Guest, OnOutput, OnStep
+from .arriving import execute_arriving
+from .backend import Backend, Guest, OnOutput, OnStep, Order, Site
+from .images import Images
 from .observation import Evidence
 from .report import read_report
 
 if TYPE_CHECKING:
     from .workspace import Workspace
 
+# A Run is not the agent that started it, and cannot start Runs of its own.
+_NEVER_GRANTED = ("sandbox.*", "agent.*", "context.read", "host.reload", "host.status", "mcp.begin_login")
 _EXTRA_RECEIPTS = 1000  # refusals that a guest may collect past its budget before it is ended
 _STATUS: dict[str, Status] = {
     "invalid_request": "rejected",
@@ -47,15 +51,16 @@ class Terms:
     """What the host lends a Run. Nothing in a request can add to it."""
 
     config: SandboxConfig
+    caller: Broker
+    clock: Clock | None  # the caller's
     schemas: SchemaChecker
     backend: Callable[[bool], Backend]  # given whether the request needs the native one
-    broker: Callable[[str, Evidence, Clock], Broker]
+    images: Images
     slots: asyncio.Semaphore
-    evidence: Callable[[str, Callable[[], None]], Evidence]
-    clock: Clock | None = None  # the caller's
-    on_output: OnOutput | None = None
-    on_step: OnStep | None = None
-    rest_of_source: AsyncIterable[str] | None = None
+    on_output: OnOutput | None
+    on_step: OnStep | None
+    rest_of_source: AsyncIterable[str] | None
+    sealing: bool  # the Run is a setup, and its result is the name of the image that it leaves
 
 
 class Run:
@@ -64,12 +69,13 @@ class Run:
         self._attempt = os.urandom(12).hex()
         self.response = RunResponse(run_id=f"run-{self._attempt}")
         self._clock = Clock(terms.clock)
-        self._evidence = terms.evidence(self._attempt, self._on_receipt)
-        limit = int(terms.config.max_output_mb * (1 << 20))
+        self._evidence = Evidence(terms.config.observation, self._attempt, terms.caller.journal, self._on_receipt)
+        limit = int(terms.config.max_output_mb * MB)
         self._streams: dict[str, tuple[HeadAndTail, list[str]]] = {
             name: (HeadAndTail(limit), []) for name in ("stdout", "stderr")
         }
         self._broker: Broker | None = None
+        self._image: Path | None = None
         self._guest: Guest | None = None
         self._workspace: Workspace | None = None
         self._responded = False  # the guest's own result or error came through
@@ -85,10 +91,12 @@ class Run:
         try:
             admitted = await self._admit(raw)
             holds_slot = await self._terms.slots.acquire()
-            broker = await self._bind(admitted)
+            broker, site = await self._bind(admitted)
             guest = await self._start(admitted)
             report = await self._execute(guest, admitted, broker)
             await self._respond(report, admitted)
+            if self._terms.sealing and self.response.status == "ok":
+                await self._seal(guest, admitted, site)
         except HostError as error:
             self._end(error)
         except OSError as error:
@@ -120,29 +128,27 @@ class Run:
         terms = self._terms
         request = admission.parse(admission.decode(raw, terms.config) if isinstance(raw, bytes) else raw)
         self.response.run_id = request.run_id or self.response.run_id
-        directions = {
-            "mode": "part" if terms.rest_of_source else "program",
-            "close_files": self._closes_files(),
-        }
-        if terms.rest_of_source:
-            del directions["close_files"]
+        self._image = terms.images.find(request.image) if request.image else None
+        directions = {"mode": "part"} if terms.rest_of_source else self._ending()
         admitted = await admission.admit(request, terms.config, terms.schemas, directions)
         self._evidence.note("admitted", run_id=self.response.run_id)
         return admitted
 
     # 2. Binding
 
-    async def _bind(self, admitted: admission.Admitted) -> Broker:
-        config = self._terms.config
+    async def _bind(self, admitted: admission.Admitted) -> tuple[Broker, Site]:
+        config, caller = self._terms.config, self._terms.caller
         with self._clock.paused():  # a first Run builds the guest
-            scratch = await self._terms.backend(admitted.native).prepare(self._terms.on_step)
-        self._broker = broker = self._terms.broker(self.response.run_id, self._evidence, self._clock)
+            site = await self._terms.backend(admitted.native).prepare(self._terms.on_step)
+        plan = caller.plan.narrow([*config.grants, "host.describe"], config.max_calls, _NEVER_GRANTED)
+        broker = caller.delegate(plan, self._evidence, caller.agent_id, self.response.run_id, self._clock)
+        self._broker = broker
         broker.cell = CellRef(self.response.run_id, admitted.request.code)
         self.response.plan_sha256 = broker.plan.sha256
         if config.workspace:
             from .workspace import Workspace
 
-            self._workspace = Workspace(config.workspace, scratch / f"workspace-{self._attempt}")
+            self._workspace = Workspace(config.workspace, site.scratch / f"workspace-{self._attempt}")
             self.response.workspace = self._workspace.report
             try:
                 await to_the_end(self._workspace.lease)
@@ -150,13 +156,15 @@ class Run:
                 raise HostError(f"cannot copy the workspace's source: {error}", "workspace_failed") from None
         self._evidence.note("bound", plan_sha256=broker.plan.sha256)
         self._evidence.check()
-        return broker
+        return broker, site
 
     # 3. A fresh guest
 
     async def _start(self, admitted: admission.Admitted) -> Guest:
         backend = self._terms.backend(admitted.native)
-        self._guest = await backend.acquire(self._workspace.folder if self._workspace else None)
+        self._guest = await backend.acquire(
+            Order(self._workspace.folder if self._workspace else None, self._image, self._terms.sealing)
+        )
         self._evidence.note("started", **self._guest.evidence)
         self._evidence.check()
         return self._guest
@@ -170,41 +178,21 @@ class Run:
         self.response.started = True
         began = time.perf_counter()
         try:
-            if self._terms.rest_of_source:
-                return await self._execute_arriving(guest, admitted, broker, self._terms.rest_of_source)
-            return await guest.execute(admitted.packed, broker, self._on_output, last=True)
+            if source := self._terms.rest_of_source:
+                room = admission.max_request_bytes(self._terms.config) - values.size(admitted.packed)
+                return await execute_arriving(
+                    guest, admitted.packed, source, self._ending(), room, broker, self._on_output
+                )
+            return await guest.execute(admitted.packed, broker, self._on_output, last=not self._terms.sealing)
         finally:
             self._clock.stop()
             self.response.metrics["guest_ms"] = _ms_since(began)
 
-    async def _execute_arriving(
-        self, guest: Guest, admitted: admission.Admitted, broker: Broker, source: AsyncIterable[str]
-    ) -> Envelope:
-        """Statements run as they become complete. Nothing may write until the source has ended."""
-        broker.refusal = _refuse_writes
-        room = admission.max_request_bytes(self._terms.config) - values.size(admitted.packed)
-        pieces, texts = aiter(source), [admitted.request.code]
-        report = await guest.execute(admitted.packed, broker, self._on_output, last=False)
-        while report.keys() == {"result"}:
-            try:
-                with self._clock.paused():  # the writer's time is not the guest's
-                    text = await anext(pieces, None)
-            except Exception as error:
-                raise HostError(f"the source ended unfinished: {describe(error)}", "cancelled") from error
-            if text is None:
-                broker.refusal, broker.cell = None, CellRef(self.response.run_id, "".join(texts))
-                end = values.pack({"mode": "program", "code": "", "close_files": self._closes_files()})
-                return await guest.execute(end, broker, self._on_output, last=True)
-            if not isinstance(text, str):
-                raise HostError(f"source must arrive as str, not {type(text).__name__}", "protocol_error")
-            if (room := room - len(text)) < 0:
-                raise admission.too_large(self._terms.config)
-            texts.append(text)
-            report = await guest.execute(values.pack({"mode": "part", "code": text}), broker, self._on_output, False)
-        return report
-
-    def _closes_files(self) -> bool:
-        return self._terms.config.workspace is not None
+    def _ending(self) -> dict[str, Any]:
+        """The host's own fields in the guest's last message."""
+        if self._terms.sealing:
+            return {"mode": "setup"}
+        return {"mode": "program", "close_files": True} if self._terms.config.workspace else {"mode": "program"}
 
     def _on_output(self, name: str, text: str) -> None:
         keeper, head = self._streams[name]
@@ -235,6 +223,16 @@ class Run:
         self._responded = sealed and not (error and error.code == "invalid_response")
         self._evidence.note("responded", status=self.response.status)
 
+    async def _seal(self, guest: Guest, admitted: admission.Admitted, site: Site) -> None:
+        file = site.scratch / f"image-{self._attempt}"
+        try:
+            await guest.snapshot(file)
+        except BaseException:
+            file.unlink(missing_ok=True)
+            raise
+        self.response.result = name = Images.name(site.artifact_sha256, admitted.packed)
+        self._terms.images.keep(name, file)
+
     # 6. Cleanup. It undoes nothing that a handler did, and its own failure is never hidden behind `ok`.
 
     async def _clean_up(self) -> None:
@@ -257,7 +255,7 @@ class Run:
             return
         try:
             await self._guest.close()
-        except (OSError, HostError) as error:
+        except (OSError, ValueError, HostError) as error:
             self._end(HostError(f"cannot close the guest: {error}", "cleanup_failed"))
         self.response.execution_ref = {"attempt": self._attempt, **self._guest.evidence}
 
@@ -295,6 +293,8 @@ class Run:
             if tail and self._terms.on_output:
                 self._terms.on_output(name, tail)
         response.receipts = evidence.receipts
+        if response.execution_ref and response.execution_ref["backend"] == "native":
+            response.execution_ref["lease_released"] = not (self._workspace and self._workspace.folder.exists())
         evidence.note("ended", status=response.status, effects=response.effects, cleanup=response.cleanup)
         evidence.close()
         if evidence.failure and response.cleanup == "done":
@@ -311,12 +311,6 @@ class Run:
         response.error = RunError(error.code, str(error))
         if error.code == "cleanup_failed":
             response.cleanup = "failed"
-
-
-def _refuse_writes(entry: Handler) -> HostError | None:
-    if entry.writes:
-        return HostError(f'"{entry.name}" writes, which is denied until the source is complete', "denied")
-    return None
 
 
 def _ms_since(began: float) -> float:

@@ -3,7 +3,7 @@
 import asyncio
 import collections
 from collections.abc import AsyncIterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from hostbridge_protocol.errors import HostError
 from hostbridge_protocol.runs import RunResponse
@@ -13,18 +13,27 @@ from ..clock import Clock
 from ..config import SandboxConfig
 from ..schemas import SchemaChecker
 from .backend import Backend, OnOutput, OnStep
-from .observation import Evidence
+from .images import Images
 from .pool import Pool
 from .run import Run, Terms
 
-# A Run is not the agent that started it, and cannot start Runs of its own.
-_NEVER_GRANTED = ("sandbox.*", "agent.*", "context.read")
+
+class Caller(NamedTuple):
+    """Who starts a Run, and how they hear of its progress."""
+
+    broker: Broker
+    config: SandboxConfig | None = None  # narrower limits than the host's
+    clock: Clock | None = None
+    depth: int = 0
+    on_output: OnOutput | None = None
+    on_step: OnStep | None = None
 
 
 class Sandboxes:
-    def __init__(self, config: SandboxConfig, schemas: SchemaChecker, backend: Backend | None = None) -> None:
+    def __init__(self, config: SandboxConfig, schemas: SchemaChecker, backends: "Backends | None" = None) -> None:
         self.config = config
-        self.backend = backend or Pool(config)
+        self.backends = backends or Backends(config)
+        self.images = Images()
         self._schemas = schemas
         self._runs: dict[Run, asyncio.Future[None]] = {}
         # A set of slots for each depth: a Run may wait for a child whose own Runs must then get their turn.
@@ -33,43 +42,38 @@ class Sandboxes:
         )
 
     async def run(
-        self,
-        request: Any,
-        caller: Broker,
-        *,
-        config: SandboxConfig | None = None,
-        clock: Clock | None = None,
-        depth: int = 0,
-        on_output: OnOutput | None = None,
-        on_step: OnStep | None = None,
-        rest_of_source: AsyncIterable[str] | None = None,
+        self, request: Any, caller: Caller, rest_of_source: AsyncIterable[str] | None = None, sealing: bool = False
     ) -> RunResponse:
-        limits = config or self.config
-
-        def broker(run_id: str, evidence: Evidence, run_clock: Clock) -> Broker:
-            plan = caller.plan.narrow([*limits.grants, "host.describe"], limits.max_calls).without(_NEVER_GRANTED)
-            return caller.delegate(plan, evidence, caller.agent_id, run_id, run_clock)
-
-        run = Run(
-            Terms(
-                limits,
-                self._schemas,
-                self._backend,
-                broker,
-                self._slots[depth],
-                lambda attempt, on_receipt: Evidence(limits.observation, attempt, caller.journal, on_receipt),
-                clock,
-                on_output,
-                on_step,
-                rest_of_source,
-            )
+        terms = Terms(
+            config=caller.config or self.config,
+            caller=caller.broker,
+            clock=caller.clock,
+            schemas=self._schemas,
+            backend=self.backends.choose,
+            images=self.images,
+            slots=self._slots[caller.depth],
+            on_output=caller.on_output,
+            on_step=caller.on_step,
+            rest_of_source=rest_of_source,
+            sealing=sealing,
         )
+        run = Run(terms)
         self._runs[run] = ended = asyncio.get_running_loop().create_future()
         try:
             return await run.perform(request)
         finally:
             del self._runs[run]
             ended.set_result(None)
+
+    async def prepare(self, code: str, inputs: Any, caller: Caller) -> str:
+        """The name of the image that `code` leaves. Its Run has no grants and an empty workspace."""
+        config = caller.config or self.config
+        empty = config.workspace and config.workspace.model_copy(update={"source": None, "disposition": "discard"})
+        bare = config.model_copy(update={"grants": [], "workspace": empty})
+        response = await self.run({"code": code, "inputs": inputs}, caller._replace(config=bare), sealing=True)
+        if error := response.error:
+            raise HostError(f"the setup ended as {response.status}: {error.traceback or error.summary()}", error.code)
+        return str(response.result)
 
     def cancel(self, run_id: str | None = None) -> int:
         runs = [run for run in self._runs if run_id in (None, run.response.run_id)]
@@ -80,7 +84,27 @@ class Sandboxes:
     async def close(self) -> None:
         if self.cancel():
             await asyncio.wait(self._runs.values())
-        await self.backend.close()
+        await self.backends.close()
 
-    def _backend(self, native: bool) -> Backend:
-        return self.backend
+
+class Backends:
+    """This machine's two backends. A request chooses at admission, and one is never a fallback for the other."""
+
+    def __init__(self, config: SandboxConfig) -> None:
+        self.pool = Pool(config)
+        self._config = config
+        self._native: Backend | None = None
+
+    def choose(self, native: bool) -> Backend:
+        if not native:
+            return self.pool
+        if self._native is None:
+            from .native import NativeBackend
+
+            self._native = NativeBackend(self._config)
+        return self._native
+
+    async def close(self) -> None:
+        await self.pool.close()
+        if self._native:
+            await self._native.close()

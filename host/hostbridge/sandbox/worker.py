@@ -18,18 +18,25 @@ from hostbridge_protocol.errors import describe
 
 from ..processes.files import remove_tree
 from ..processes.forkserver import ChildMain, read_packet
-from . import artifact
+from . import artifact, memory
 from .engine import THREAD_STACK_BYTES
 from .machine import Instance, Machine
 from .quota import Quota
 
 _MAX_WAIT_S = 86_400.0
+_PIECE_BYTES = 1 << 19
 
 
 def preload(args: list[str], report: Callable[[str], None]) -> tuple[dict[str, Any], ChildMain]:
     cache, *packages = args
     folder, sha256 = artifact.ensure(Path(cache), packages, report)
-    return {"artifact_sha256": sha256}, partial(_main, Machine(folder))
+    try:
+        machine = Machine(folder)
+    except wasmtime.WasmtimeError:  # intact, but compiled for another kind of processor
+        (folder / artifact.MANIFEST).unlink(missing_ok=True)
+        folder, sha256 = artifact.ensure(Path(cache), packages, report)
+        machine = Machine(folder)
+    return {"artifact_sha256": sha256}, partial(_main, machine)
 
 
 def _main(machine: Machine, channel: socket.socket, setup: dict[str, Any]) -> None:
@@ -67,11 +74,18 @@ class Worker:
     def _host_one_guest(self) -> None:
         os.mkdir(self._folders["/tmp"])
         guest = Instance(self._machine, self._setup["memory_bytes"], self._folders)
-        guest.warm(rehearse=not self._poll.poll(0))
+        if image := self._setup["image"]:
+            guest.take_on(image)
+        elif self._setup["sealing"]:
+            guest.align()
+        guest.warm(rehearse=not image and not self._poll.poll(0))
         fresh = True
         while True:
             packet = read_packet(self._channel)
             _, kind, after, _ = packets.HEADER.unpack_from(packet)
+            if kind == packets.SNAPSHOT:
+                self._send_memory()
+                continue
             if kind != packets.EXECUTE:
                 if not fresh:  # else it answers the guest before this one
                     self._early.append(packet)
@@ -89,6 +103,13 @@ class Worker:
         self.quota.allow_cpu(float("inf"))
         self._early.clear()
         guest.close()
+
+    def _send_memory(self) -> None:
+        self.quota.allow_cpu(float("inf"))
+        contents = memory.contents()
+        for at in range(0, len(contents), _PIECE_BYTES):
+            self._channel.sendall(packets.encode(packets.SNAPSHOT, 0, bytes(contents[at : at + _PIECE_BYTES])))
+        self._channel.sendall(packets.encode(packets.RETURNED))
 
     def _wipe(self) -> None:
         try:

@@ -10,11 +10,10 @@ from hostbridge_protocol.errors import HostError
 from hostbridge_protocol.runs import WorkspaceReport
 
 from .. import paths
-from ..config import WorkspaceConfig
+from ..config import MB, WorkspaceConfig
 from ..processes.files import TooDeepError, remove_tree, staged, walk
 from . import capsule
 from .capsule import Capsule, Changes, FileEntry, Manifest
-from .pool import MB, disk_limit
 
 
 class Workspace:
@@ -96,12 +95,12 @@ class Workspace:
                 else:
                     self.report.skipped.append(name)
         except TooDeepError:
-            raise disk_limit(self._config) from None
+            raise self._config.exceeded() from None
         return files, folders
 
     def _bound(self, count: int, total: int) -> None:
         if count > self._config.max_files or total > self._config.max_mb * MB:
-            raise disk_limit(self._config)
+            raise self._config.exceeded()
 
 
 def _open_plain(name: str, parent: int | None = None) -> IO[bytes]:

@@ -6,6 +6,7 @@ from hostbridge_protocol import packets, values
 
 from . import snapshot, system
 from .interpreter import Interpreter
+from .transport import GuestTransport
 
 _REHEARSAL = packets.encode(
     packets.EXECUTE,
@@ -13,7 +14,8 @@ _REHEARSAL = packets.encode(
     *values.pack({"mode": "program", "inputs": {"n": [1.5, "a"]}, "code": "a = inputs['n']\n[len(a) + 1, a]"}),
 ).decode("latin-1")
 
-interpreter = Interpreter()
+transport = GuestTransport()
+interpreter = Interpreter(transport)
 
 
 class WitWorld:
@@ -23,6 +25,9 @@ class WitWorld:
             # Most of a short Run is page faults, which this takes before the request arrives.
             self.execute(_REHEARSAL)
             interpreter.forget()
+
+    def align(self, bytes_: int) -> None:
+        system.align(bytes_)
 
     def execute(self, packet: str) -> str:
         _, _, text, buffers = packets.decode(packet.encode("latin-1"))
@@ -34,7 +39,7 @@ class WitWorld:
 
 snapshot.export_library()
 snapshot.import_common_modules()
-system.adapt(interpreter.transport)
+system.adapt(transport)
 for _ in range(20):  # enough for the bytecode to specialise, so that no Run pays for that
     WitWorld().execute(_REHEARSAL)
 interpreter.forget()

@@ -14,21 +14,20 @@ from typing import Any
 
 from hostbridge_protocol import values
 from hostbridge_protocol.client import CellApi
+from hostbridge_protocol.client.requests import Transport
 from hostbridge_protocol.errors import HostError
 from hostbridge_protocol.text import clip
 
 from .statements import StatementBuffer
-from .transport import GuestTransport
 
 _FLAGS = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
-_PROGRAM = "<sandbox>"
+_PROGRAM, _SETUP = "<sandbox>", "<setup>"
 _MAX_ERROR_CHARS = 20_000
 
 
 class Interpreter:
-    def __init__(self) -> None:
-        self.transport = GuestTransport()
-        self._api = CellApi(self.transport)
+    def __init__(self, transport: Transport) -> None:
+        self._api = CellApi(transport)
         # As builtins, the API is there for imported modules too and stays out of the user's globals.
         vars(builtins).update(self._api.names)
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -42,7 +41,7 @@ class Interpreter:
         self._arriving = StatementBuffer()
 
     def execute(self, request: dict[str, Any]) -> values.Packed:
-        """`mode` is `program`, `part` (of a program, with more to come), `cell` or `agent` (set-up)."""
+        """`mode` is `program`, `part` (of a program, with more to come), `cell`, `setup` (of an image) or `agent`."""
         mode = request["mode"]
         if "inputs" in request:
             self._namespace["inputs"] = request.pop("inputs")
@@ -50,9 +49,9 @@ class Interpreter:
             try:
                 if mode == "agent":
                     self._api.skills.install(request["skills"])
-                    self._namespace["context"] = None
-                    if request["has_context"]:
-                        self._api.fetch_context(self._namespace)
+                    self._namespace["context"] = request["context"] and self._api.fetch_context(request["context"])
+                elif mode == "setup":
+                    self._setup(request["code"])
                 elif mode == "cell":
                     return values.pack({"result": self._cell(request["code"])})
                 else:
@@ -76,10 +75,20 @@ class Interpreter:
 
     def _cell(self, code: str) -> str | None:
         self._cells += 1
-        name = f"<cell {self._cells}>"
-        linecache.cache[name] = (0, None, code.splitlines(keepends=True), name)
-        value = self._run(compile(code, name, "exec", _FLAGS | ast.PyCF_ONLY_AST), name)
+        value = self._run_source(code, f"<cell {self._cells}>")
         return None if value is None else clip(repr(value), 1 << 20)
+
+    def _setup(self, code: str) -> None:
+        try:
+            self._run_source(code, _SETUP)
+        finally:
+            self._namespace.pop("result", None)
+            gc.collect()
+            gc.freeze()  # a collection in a Run would otherwise copy every page of the image
+
+    def _run_source(self, code: str, name: str) -> Any:
+        linecache.cache[name] = (0, None, code.splitlines(keepends=True), name)
+        return self._run(compile(code, name, "exec", _FLAGS | ast.PyCF_ONLY_AST), name)
 
     def _run(self, tree: ast.Module, name: str) -> Any:
         """Run the statements, and return the value of the last one if it is an expression."""
@@ -126,7 +135,7 @@ def _report(error: BaseException) -> dict[str, str]:
     summary = traceback.TracebackException.from_exception(error, lookup_lines=False)
     chain = [summary]
     for link in chain:
-        link.stack[:] = [frame for frame in link.stack if frame.filename.startswith((_PROGRAM, "<cell "))]
+        link.stack[:] = [frame for frame in link.stack if frame.filename.startswith((_PROGRAM, _SETUP, "<cell "))]
         chain += [other for other in (link.__cause__, link.__context__, *(link.exceptions or ())) if other]
     return {
         "code": error.code if isinstance(error, HostError) else "exception",

@@ -53,7 +53,9 @@ class StatementBuffer:
         with warnings.catch_warnings(action="ignore"):
             try:
                 source = "".join(self.lines[self._done : end])
-                return codeop.compile_command(source, symbol="exec", flags=_FLAGS) is not None  # type: ignore[call-arg]
+                compiler = codeop.CommandCompiler()
+                compiler.compiler.flags |= ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+                return compiler(source, symbol="exec") is not None
             except SyntaxError:
                 return False  # reported, with its line, once the source is complete
 

@@ -75,3 +75,10 @@ def renew() -> None:
     _started = time.monotonic()
     random.seed(int.from_bytes(os.urandom(32)))
     os.chdir("/workspace" if os.access("/workspace", os.F_OK) else "/tmp")
+
+
+def align(more_bytes: int) -> None:
+    os.access("/tmp", os.F_OK)
+    for fd in (1, 2):
+        os.write(fd, b"")
+    os.read(0, max(1, more_bytes))  # allocates its buffer without touching it, and meets the end of stdin
