@@ -74,6 +74,7 @@ async def rlms_children(count, size=5):
         agent = RLM("openai", backend(), environment="ipython", environment_kwargs={"kernel_mode": "subprocess"})
         assert str(agent.completion(context).response) == str(size)
 
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # each of its kernels warns about TCP
     async with scripted_model():
         with ThreadPoolExecutor(count) as threads:
             while True:

@@ -23,6 +23,7 @@ class Row:
     name: str
     title: str
     contenders: dict  # hostbridge first
+    per: int = 1  # items of work in one sample
     rounds: int = 7
 
 
@@ -88,7 +89,7 @@ def compare(row):
         def one_round(name):
             print(file=processes[name].stdin, flush=True)
             samples = json.loads(processes[name].stdout.readline())
-            time.sleep(0.15)  # whatever it prepares for next time is paid for in its own turn
+            time.sleep(0.3)  # whatever it prepares for next time is paid for in its own turn
             return samples
 
         for name in results:
@@ -114,7 +115,9 @@ def show_time(seconds):
 def report(row, results):
     ours = next(iter(results.values()))
     for number, (name, result) in enumerate(results.items()):
-        cells = [show_time(result.median), show_time(result.p99), show_time(result.cpu / len(result.samples))]
+        cells = [
+            show_time(seconds / row.per) for seconds in (result.median, result.p99, result.cpu / len(result.samples))
+        ]
         ratio = f"{result.median / ours.median:.2f}x" if number else ""
         print(
             f"| {'' if number else row.title} | {name} | {' | '.join(cells)} | {result.memory >> 20} MB | {ratio} |",

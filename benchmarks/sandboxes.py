@@ -91,7 +91,7 @@ def in_montys_subset():
     return able
 
 
-async def rounds(opened, programs, times=1, gap=0, per=1):
+async def rounds(opened, programs, times=1, gap=0):
     programs = programs() if callable(programs) else programs
     async with opened as run:
 
@@ -101,7 +101,7 @@ async def rounds(opened, programs, times=1, gap=0, per=1):
                     await outcome
 
         while True:
-            yield [seconds / per for seconds in await timed(run_all, times, gap)]
+            yield await timed(run_all, times, gap)
 
 
 def row(name, title, programs, peers, **options):
@@ -123,9 +123,10 @@ ROWS = [
         "call",
         "One granted host call from a guest",
         {
-            "hostbridge": lambda: rounds(ours(), [CALLING.format("await host.add(a=n, b=1)")], 3, per=CALLS),
-            "pyeryx": lambda: rounds(eryx(callbacks=True), [CALLING.format("await add(a=n, b=1)")], 3, per=CALLS),
-            "Monty": lambda: rounds(monty(), [CALLING.format("add(a=n, b=1)")], 3, per=CALLS),
+            "hostbridge": lambda: rounds(ours(), [CALLING.format("await host.add(a=n, b=1)")], 3),
+            "pyeryx": lambda: rounds(eryx(callbacks=True), [CALLING.format("await add(a=n, b=1)")], 3),
+            "Monty": lambda: rounds(monty(), [CALLING.format("add(a=n, b=1)")], 3),
         },
+        per=CALLS,
     ),
 ]

@@ -76,7 +76,7 @@ async def test_one_copy_of_a_large_context_serves_many_children(open_tree):
     code = "import asyncio; text = 'x' * 5_000_000\nasks = [rlm.ask('finish(len(context))', context=text) for _ in range(4)]"
     assert await value(session, f"{code}\nawait asyncio.gather(*asks)") == [5_000_000] * 4
     history = session._host.history
-    assert sum(receipt["capability"] == "context.put" for receipt in history.receipts(session.id)) == 1
+    assert sum(receipt["capability"] == "context.put" for receipt in history.receipts(session.id)) == 2  # pieces
     assert len(list((session._host.recorder.folder / "contexts").iterdir())) == 1
 
 
@@ -249,7 +249,7 @@ async def test_runtimes_are_released_as_children_end(open_tree, runtime):
     await value(session, "await rlm.ask('finish(1)')")
     before = len(descendants(os.getpid()))
     assert await value(session, "sum([await rlm.ask('finish(1)') for _ in range(40)])") == 40
-    assert len(descendants(os.getpid())) <= before + 2
+    assert len(descendants(os.getpid())) <= before + 4  # the spares
 
 
 async def test_where_no_kernel_can_be_confined_the_default_is_the_sandbox(open_session, monkeypatch):

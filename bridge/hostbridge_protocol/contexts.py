@@ -2,19 +2,15 @@
 
 import pickle
 import sys
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from . import packets, values
 
 Kind = Literal["text", "bytes", "json", "dataframe"]
+PIECE = 4 << 20
 _PREVIEW = 120
-
-
-class Encoded(NamedTuple):
-    kind: Kind
-    data: bytes
-    description: str
 
 
 def is_dataframe(value: Any) -> bool:
@@ -30,16 +26,26 @@ def from_bytes(data: bytes) -> str | bytes:
         return data
 
 
-def encode(value: Any) -> Encoded:
+def pieces(value: Any) -> Iterator[dict[str, Any]]:
+    """The payloads of `context.put`. In pieces, no process holds a second copy of a large text."""
     if isinstance(value, Path):
         value = from_bytes(value.read_bytes())
+    kind, whole = _encode(value)
+    facts = {"kind": kind, "description": describe(value)}
+    for at in range(0, len(whole) or 1, PIECE):
+        part = whole[at : at + PIECE]
+        data = part.encode("utf-8", "surrogatepass") if isinstance(part, str) else part
+        yield {**facts, "data": data, "more": at + PIECE < len(whole)}
+
+
+def _encode(value: Any) -> tuple[Kind, str | bytes]:
     if isinstance(value, str):
-        return Encoded("text", value.encode("utf-8", "surrogatepass"), describe(value))
+        return "text", value
     if isinstance(value, bytes | bytearray):
-        return Encoded("bytes", bytes(value), describe(value))
+        return "bytes", bytes(value)
     if is_dataframe(value) or (isinstance(value, dict) and any(map(is_dataframe, value.values()))):
-        return Encoded("dataframe", pickle.dumps(value, protocol=5), describe(value))
-    return Encoded("json", packets.encode(0, 0, *values.pack({"context": value})), describe(value))
+        return "dataframe", pickle.dumps(value, protocol=5)
+    return "json", packets.encode(0, 0, *values.pack({"context": value}))
 
 
 def decode(kind: Kind, data: bytearray) -> Any:

@@ -77,3 +77,7 @@ class Splitter:
             whole.append(bytes(memoryview(pending)[:total]))
             del pending[:total]
         return whole
+
+
+# A short program that leaves nothing behind. Running it ahead takes a fresh guest's first page faults.
+REHEARSAL = encode(EXECUTE, KEEP, b'{"mode":"rehearsal","inputs":{"n":[1.5,"a"]},"code":"a = len(inputs)\\n[a + 1]"}')

@@ -26,8 +26,15 @@ def _refuse_constant(name: str) -> NoReturn:
 
 
 # A cycle ends as a RecursionError, which the slow path explains; tracking ids would tax every message.
-_encode = json.JSONEncoder(allow_nan=False, check_circular=False, separators=(",", ":")).encode
-_decode = json.JSONDecoder(parse_constant=_refuse_constant).decode
+# `json.dumps` would build this encoder anew for each.
+_chunks = vars(json.encoder)["c_make_encoder"](
+    None, json.JSONEncoder().default, json.encoder.encode_basestring_ascii, None, ":", ",", False, False, False
+)
+_decode = json.JSONDecoder(parse_constant=_refuse_constant).raw_decode
+
+
+def _encode(value: Any) -> str:
+    return "".join(_chunks(value, 0))
 
 
 def pack(data: dict[str, Any], convert: Convert | None = None) -> Packed:
@@ -48,12 +55,12 @@ def pack(data: dict[str, Any], convert: Convert | None = None) -> Packed:
 def loads(text: bytes) -> dict[str, Any]:
     """Decode one JSON object from a peer that may be broken."""
     try:
-        data = _decode(text.decode())
+        data, end = _decode(source := text.decode().strip())
     except RecursionError:
         raise HostError("the message is nested too deeply", "too_large") from None
     except ValueError as error:
         raise HostError(f"the message is not JSON: {error}", "protocol_error") from None
-    if type(data) is not dict:
+    if type(data) is not dict or end != len(source):
         raise HostError("the message is not a JSON object", "protocol_error")
     return data
 

@@ -10,6 +10,7 @@ import asyncio
 import hashlib
 import inspect
 import logging
+import sys
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
@@ -34,6 +35,8 @@ CLOSE_GRACE_S = 5.0
 _REMEMBERED_IDS = 65_536
 _MAX_SYNC_HANDLERS = 64
 _UNWIND_S = 1.0
+# A handler that never waits is then answered within this turn of the loop.
+_EAGER: dict[str, Any] = {"eager_start": True} if sys.version_info >= (3, 12) else {}
 
 Send = Callable[[str, values.Packed], None]
 
@@ -127,10 +130,11 @@ class Broker:
         try:
             request = envelopes.read_request(data)
             call.receipt.capability = request.type
-            if request.args and (named := self.plan.handlers.get(request.type)):
+            named = self.plan.handlers.get(request.type)
+            if named and request.args:
                 named.name_arguments(request.args, request.payload)
             packed = values.pack(request.payload)
-            call.receipt.arguments_sha256 = _digest(packed)
+            call.receipt.arguments_sha256 = _digest(packed) if named is None or named.digests else None
             entry = self._look_up(request.type)
             context = Context(self, request.cell or self.cell, call.clock, partial(self._emit, call))
             arguments = entry.signature.arguments(request.payload, packed, context)
@@ -143,8 +147,8 @@ class Broker:
             return
         call.writes = entry.writes
         loop = asyncio.get_running_loop()
-        call.task = loop.create_task(self._serve(call, entry, arguments, request.payload, context))
-        if request.timeout is not None:
+        call.task = asyncio.Task(self._serve(call, entry, arguments, request.payload, context), loop=loop, **_EAGER)
+        if request.timeout is not None and call_id in self.calls:
             call.timer = loop.call_later(request.timeout, self._time_out, call, request.timeout)
 
     def cancel(self, call_id: str) -> None:
@@ -248,7 +252,7 @@ class Broker:
             self._fail(call, HostError(f'"{entry.name}" raised {describe(error)}', "handler_error"))
         else:
             if self.calls.get(call.receipt.call_id) is call:
-                call.receipt.outcome, call.receipt.result_sha256 = "ok", _digest(packed)
+                call.receipt.outcome, call.receipt.result_sha256 = "ok", _digest(packed) if entry.digests else None
                 self._settle(call, packed, "settled" if call.writes else "not_started")
 
     async def approve(self, name: str, payload: dict[str, Any], context: Context) -> None:

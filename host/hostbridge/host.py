@@ -20,13 +20,13 @@ from .broker import Broker
 from .config import Config, ConfigError
 from .config_sources import LOCAL_FILE, Loaded
 from .handlers.describe import describe
-from .kernels.template import kernel_template
 from .models.base import Model, Usage
 from .models.calls import ModelCalls
 from .models.catalog import Catalog
 from .models.ledger import Ledger
 from .plan import Plan, granted
-from .processes import confinement
+from .processes import confinement, recipes
+from .processes.template import Template
 from .sandbox.service import Sandboxes
 from .schemas import SchemaChecker
 from .skills import Skills
@@ -87,7 +87,7 @@ class Host:
         self.ledger = Ledger(config.budget)
         self.models = ModelCalls(config, self.catalog, self.ledger, self.recorder, resumed=resuming is not None)
         self.schemas = SchemaChecker()
-        self.kernel_template = kernel_template()
+        self.kernel_template = Template(recipes.KERNELS)
         self._cluster = None
         if config.cluster.ray_address:
             from .cluster.placement import Cluster

@@ -6,6 +6,7 @@ from typing import Any
 from hostbridge_protocol import packets, values
 from hostbridge_protocol.errors import HostError
 
+from .processes import recipes
 from .processes.template import Child, Template
 
 MAX_SCHEMA_BYTES = 1 << 20
@@ -15,7 +16,7 @@ _REMEMBERED = 256
 
 class SchemaChecker:
     def __init__(self) -> None:
-        self._template = Template(f"{__package__}.schema_worker")
+        self._template = Template(recipes.SCHEMAS)
         self._idle: list[Child] = []
         self._slots = asyncio.Semaphore(_WORKERS)
         self._valid: set[int] = set()

@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Self
 
-from hostbridge_protocol import contexts
 from hostbridge_protocol.client import answers
 from hostbridge_protocol.envelopes import CellRef
 from hostbridge_protocol.environment import without_keys
@@ -149,7 +148,7 @@ class Session:
         checked = validated(ChildOptions, {**options, "output_schema": answers.json_schema(output_schema)}, "ask()")
         task = await tree.admit(prompt, checked, None, None)
         if context is not None:
-            checked.context_handle = (await tree.contexts.put(contexts.encode(context))).handle
+            checked.context_handle = (await tree.contexts.put(context)).handle
         root = tree.spawn(await tree.with_context(task, checked), None, checked.name)
         return answers.typed(await self._see_through(root), output_schema)
 

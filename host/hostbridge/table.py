@@ -34,6 +34,7 @@ class Handler:
     timeout_s: float | None = 300
     max_calls: int | None = None
     is_async: bool = True
+    digests: bool = True  # in its receipts
 
     @property
     def writes(self) -> bool:

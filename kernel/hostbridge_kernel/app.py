@@ -20,6 +20,10 @@ class HostbridgeApp(IPKernelApp):
     kernel_class = Type(HostbridgeKernel, klass="ipykernel.kernelbase.Kernel")  # type: ignore[assignment]
     owned = Bool(False, help="The host is this kernel's only frontend.")
 
+    def parse_command_line(self, argv: list[str] | None = None) -> None:
+        if not self.owned:  # an owned kernel has none, and building the parser is a sixth of its start
+            super().parse_command_line(argv)
+
     def init_control(self, context: zmq.Context[Any]) -> None:
         # At its high-water mark a socket silently drops messages. The option must be set before the bind,
         # and the context hands it to each socket that it makes: control here, and IOPub next.
@@ -27,6 +31,10 @@ class HostbridgeApp(IPKernelApp):
         super().init_control(context)
         if not self.owned:
             del context.sockopts[zmq.SNDHWM]
+
+    def init_heartbeat(self) -> None:
+        if not self.config.HostbridgeKernel.get("for_agent"):  # its host watches the process itself
+            super().init_heartbeat()
 
     def init_path(self) -> None:
         # `python -P` kept the working folder out of the kernel's own imports. Cells import from it as usual.

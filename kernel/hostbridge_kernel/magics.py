@@ -71,7 +71,10 @@ class HostMagics(Magics):
         }
         if named := {name: self._variable(name) for name in options.variables}:
             context = named if len(named) > 1 else named[options.variables[0]]
-            kwargs["context_handle"] = self._request("context.put", contexts.encode(context)._asdict())
+            for piece in contexts.pieces(context):
+                kwargs["context_handle"] = self._request(
+                    "context.put", {**piece, "upload": kwargs.get("context_handle")}
+                )
         answer = answers.typed(self._request("rlm.ask", {"prompt": cell.strip(), "kwargs": kwargs}), schema)
         self.shell.user_ns[options.out] = answer
         return print(plain(answer)) if isinstance(answer, str) else answer

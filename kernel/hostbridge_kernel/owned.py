@@ -24,6 +24,7 @@ _LATE_IMPORTS = """
     IPython.core.magics.execution IPython.core.magics.namespace IPython.core.magics.osm
     IPython.core.magics.script IPython.extensions.storemagic faulthandler pdb psutil stack_data
     pygments.formatters.terminal256 pygments.lexers.python pygments.styles.default
+    IPython.core.oinspect IPython.core.logger tornado.platform.asyncio importlib.readers
 """
 
 
@@ -72,6 +73,7 @@ def main(lifeline: socket.socket, connection_file: str, confined: bool) -> None:
         config.InteractiveShell.xmode = "Plain"
         config.HostbridgeKernel.for_agent = True
         warnings.filterwarnings("ignore", "Couldn't bind IOPub Pipe")
+    config.IPKernelApp.connection_file = connection_file
     sys.argv = ["hostbridge_kernel", "-f", connection_file]
-    app.run(sys.argv[1:], lifeline, config, owned=True)
+    app.run([], lifeline, config, owned=True)
     atexit._run_exitfuncs()

@@ -167,7 +167,10 @@ class Rlm(types.ModuleType):
         return await asyncio.shield(last[1])
 
     async def _upload(self, context: Any) -> str:
-        return str(await self.host_request("context.put", contexts.encode(context)._asdict()))
+        name = None
+        for piece in contexts.pieces(context):
+            name = await self.host_request("context.put", {**piece, "upload": name})
+        return str(name)
 
 
 def _options(output_schema: Any, options: dict[str, Any]) -> dict[str, Any]:

@@ -1,11 +1,15 @@
 """Contexts, kept once per session however many children get them. A handle is the content's hash."""
 
+import asyncio
 import contextlib
 import hashlib
+import os
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from hostbridge_protocol.contexts import Encoded
+from hostbridge_protocol import contexts
 from hostbridge_protocol.errors import HostError
 from hostbridge_protocol.text import one_line
 
@@ -13,24 +17,92 @@ from ..processes.files import staged
 from ..threads import in_thread
 from .agent import ContextRef
 
-PIECE_BYTES = 4 << 20
+MAX_SESSION_BYTES = 64 << 30
+_MOST_UPLOADS = 1024
+_ABANDONED_S = 120
 _SMALL_BYTES = 1 << 18
+
+
+class _Upload:
+    """Each piece is hashed and written while the next is on its way."""
+
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir(exist_ok=True)
+        self.size = 0
+        self.expiry: asyncio.TimerHandle | None = None
+        self._exits = contextlib.ExitStack()
+        self._file, self._publish = self._exits.enter_context(staged(folder, sync=False))
+        self._digest = hashlib.sha256()
+        self._working: asyncio.Future[Any] | None = None
+
+    async def add(self, data: bytes) -> None:
+        await self._settle()
+        self.size += len(data)
+        if len(data) < _SMALL_BYTES:
+            self._digest.update(data)
+            self._file.write(data)
+        else:
+            self._working = asyncio.gather(
+                *(in_thread(partial(take, data)) for take in (self._digest.update, self._file.write))
+            )
+
+    async def finish(self, kind: contexts.Kind) -> str:
+        await self._settle()
+        handle = f"{kind}-{self._digest.hexdigest()}"
+        with contextlib.suppress(FileExistsError):
+            self._publish(handle)
+        return handle
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._exits.close()
+
+    async def _settle(self) -> None:
+        if self._working:
+            await self._working
 
 
 class Contexts:
     def __init__(self, folder: Path) -> None:
         self._folder = folder / "contexts"
         self._known: dict[str, ContextRef] = {}
+        self._uploads: dict[str, _Upload] = {}
+        self._room = MAX_SESSION_BYTES
 
-    async def put(self, encoded: Encoded) -> ContextRef:
-        try:
-            small = len(encoded.data) < _SMALL_BYTES
-            handle = self._write(encoded) if small else await in_thread(partial(self._write, encoded))
-        except OSError as error:
-            raise HostError(f"cannot store the context: {error.strerror}", "store_failed") from None
-        description = one_line(encoded.description, 1000)
-        reference = ContextRef(handle=handle, kind=encoded.kind, size=len(encoded.data), description=description)
-        return self._known.setdefault(handle, reference)
+    async def put(self, value: Any) -> ContextRef:
+        name = None
+        for piece in contexts.pieces(value):
+            name = await self.take(upload=name, **piece)
+        return self.find(name or "")
+
+    async def take(self, kind: contexts.Kind, data: bytes, description: str, more: bool, upload: str | None) -> str:
+        """Add a piece. Returns the name for the next piece's `upload`, or after the last one the handle."""
+        if upload is None and len(self._uploads) >= _MOST_UPLOADS:
+            raise HostError(f"{_MOST_UPLOADS:,} contexts are on their way; await some first", "overloaded")
+        if upload is not None and upload not in self._uploads:
+            raise HostError("there is no such upload", "invalid_arguments")
+        with _explained("store the context"), contextlib.ExitStack() as exits:
+            current = self._uploads.pop(upload) if upload else _Upload(self._folder)
+            exits.callback(current.close)
+            if current.expiry:
+                current.expiry.cancel()
+            if current.size + len(data) > self._room:
+                raise HostError(f"a session's contexts may take {MAX_SESSION_BYTES >> 30} GB", "too_large")
+            await current.add(data)
+            if more:
+                exits.pop_all()
+                self._uploads[name := os.urandom(16).hex()] = current
+                current.expiry = asyncio.get_running_loop().call_later(
+                    _ABANDONED_S, lambda: self._uploads.pop(name).close()
+                )
+                return name
+            handle = await current.finish(kind)
+        if handle not in self._known:
+            self._room -= current.size
+            self._known[handle] = ContextRef(
+                handle=handle, kind=kind, size=current.size, description=one_line(description, 1000)
+            )
+        return handle
 
     def find(self, handle: str) -> ContextRef:
         if handle not in self._known:
@@ -38,20 +110,16 @@ class Contexts:
         return self._known[handle]
 
     def read(self, reference: ContextRef, offset: int) -> bytes:
-        try:
-            with (self._folder / reference.handle).open("rb") as file:
-                if file.seek(0, 2) != reference.size:
-                    raise OSError(0, "it is incomplete")
-                file.seek(min(offset, reference.size))
-                return file.read(min(PIECE_BYTES, reference.size))
-        except OSError as error:
-            raise HostError(f"cannot read the stored context: {error.strerror}", "store_failed") from None
+        with _explained("read the stored context"), (self._folder / reference.handle).open("rb") as file:
+            if file.seek(0, os.SEEK_END) != reference.size:
+                raise OSError(0, "it is incomplete")
+            file.seek(min(offset, reference.size))
+            return file.read(min(contexts.PIECE, reference.size))
 
-    def _write(self, encoded: Encoded) -> str:
-        handle = f"{encoded.kind}-{hashlib.sha256(encoded.data).hexdigest()}"
-        if not (self._folder / handle).exists():
-            self._folder.mkdir(exist_ok=True)
-            with staged(self._folder, sync=False) as (file, publish), contextlib.suppress(FileExistsError):
-                file.write(encoded.data)
-                publish(handle)
-        return handle
+
+@contextlib.contextmanager
+def _explained(what: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise HostError(f"cannot {what}: {error.strerror}", "store_failed") from None

@@ -1,7 +1,9 @@
 """The `kernel` runtime: a full kernel, confined by the operating system."""
 
 import asyncio
+import collections
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from hostbridge_protocol.errors import HostError
@@ -14,35 +16,48 @@ from ..processes.memory import MemoryWatch
 from ..processes.template import Template
 from .runtime import Setup
 
+_SPARES = 4
+_SETTLE_S = 0.002  # the answer goes out first
+
 
 class ConfinedKernels:
-    """Starts kernels under one policy. One is kept ready, since a kernel needs nothing of its agent to start."""
+    """Starts kernels under one policy. A few are kept ready, since a kernel needs nothing of its agent to start."""
 
     def __init__(self, template: Template, policy: Policy) -> None:
         self.watch = MemoryWatch(policy.memory_mb)
         self._template = template
         self._setup: dict[str, Any] = {"policy": policy._asdict()}
-        self._spare: asyncio.Task[Kernel] | None = None
+        self._spares: collections.deque[asyncio.Task[Kernel]] = collections.deque()
+        self._in_use = 0
         self._closed = False
 
     def prepare(self) -> None:
-        if self._spare is None and not self._closed:
-            self._spare = asyncio.create_task(self._launch())
+        """Only while no agent has a kernel, so that the spares never take the CPU from one."""
+        while len(self._spares) < _SPARES and not self._in_use and not self._closed:
+            self._spares.append(asyncio.create_task(self._launch()))
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        self._in_use += 1
+        try:
+            yield
+        finally:
+            self._in_use -= 1
+            asyncio.get_running_loop().call_later(_SETTLE_S, self.prepare)
 
     async def take(self) -> Kernel:
-        spare, self._spare = self._spare, None
-        if spare:
+        if self._spares:
             with contextlib.suppress(HostError, OSError):  # whatever was wrong then may be right by now
-                if (kernel := await spare).alive:
+                if (kernel := await self._spares.popleft()).alive:
                     return kernel
                 await kernel.close()
         return await self._launch()
 
     async def close(self) -> None:
         self._closed = True
-        if self._spare:
-            self._spare.cancel()
-            (spare,) = await asyncio.gather(self._spare, return_exceptions=True)
+        for starting in self._spares:
+            starting.cancel()
+        for spare in await asyncio.gather(*self._spares, return_exceptions=True):
             if isinstance(spare, Kernel):
                 await spare.close()
 
@@ -63,6 +78,7 @@ class KernelRuntime:
         self._exits = contextlib.ExitStack()
 
     async def start(self, port: Port, setup: Setup) -> None:
+        self._exits.enter_context(self._kernels.in_use())
         self._kernel = kernel = await self._kernels.take()
         self._exits.enter_context(self._kernels.watch.over(kernel.child))
         await kernel.attach(port, {"skills": setup.skills})
@@ -79,7 +95,6 @@ class KernelRuntime:
             await self._kernel.stop_cell("timeout")
 
     async def close(self) -> None:
-        self._exits.close()
-        if self._kernel:
-            await self._kernel.close()
-        self._kernels.prepare()
+        with self._exits:
+            if self._kernel:
+                await self._kernel.close()

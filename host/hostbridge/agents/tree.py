@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from hostbridge_protocol import contexts
 from hostbridge_protocol.errors import HostError, describe
 
 from ..broker import CLOSE_GRACE_S, Broker
@@ -99,7 +98,7 @@ class Tree:
         if options.context_handle is not None:
             reference = self.contexts.find(options.context_handle)
         elif options.context is not None:
-            reference = await self.contexts.put(contexts.encode(options.context))
+            reference = await self.contexts.put(options.context)
         if reference and reference.kind == "dataframe" and task.runtime != "kernel":
             raise HostError('a DataFrame needs runtime="kernel"; or pass frame.to_dict("records")', "invalid_arguments")
         return task.model_copy(update={"context": reference})

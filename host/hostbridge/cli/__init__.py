@@ -30,10 +30,10 @@ class _Commands(click.Group):
         return command
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group("hostbridge", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.option("--config", type=click.Path(path_type=Path), help="The configuration file.")
 @click.version_option(package_name="hostbridge")
 @click.pass_context
-def main(ctx: click.Context, config: Path | None) -> None:
+def commands(ctx: click.Context, config: Path | None) -> None:
     """A Jupyter kernel with a typed host bridge, a sandbox and recursive sub-agents."""
     ctx.obj = config

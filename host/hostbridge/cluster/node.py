@@ -19,8 +19,8 @@ from ..agents.kernel_runtime import ConfinedKernels, KernelRuntime
 from ..agents.runtime import Setup
 from ..broker import Send
 from ..config import SandboxConfig
-from ..kernels.template import kernel_template
-from ..processes import confinement
+from ..processes import confinement, recipes
+from ..processes.template import Template
 from ..processes.files import remove_tree
 from ..sandbox import artifact
 from ..sandbox.backend import Guest, Order
@@ -87,7 +87,7 @@ class Node:
         self.pieces: dict[str, asyncio.Future[Any]] = {}
         self._config = config = SandboxConfig.model_validate(settings["sandbox"])
         self._backends = Backends(config)
-        self._template = kernel_template()
+        self._template = Template(recipes.KERNELS)
         policy = confinement.Policy(**settings["policy"])
         hidden = [*policy.hidden, str(paths.home()), str(paths.cache())]
         self._kernels = ConfinedKernels(self._template, policy._replace(hidden=hidden))

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field
@@ -17,7 +18,7 @@ from ..agents.tree import MAX_WAITING, ChildOptions, ContextOptions
 from ..agents.watching import CellViews, View
 from ..context import Context
 from ..models.base import Message, Prompt, Thinking, Usage
-from ..table import handler
+from ..table import Handler, handler
 
 if TYPE_CHECKING:
     from ..host import Host
@@ -47,6 +48,10 @@ class Agents(Family):
     def __init__(self, host: "Host") -> None:
         super().__init__(host)
         self._views = CellViews()
+
+    def handlers(self) -> list[Handler]:
+        # A context's handle is its digest already, and hashing each piece again would double the cost.
+        return [replace(entry, digests=not entry.name.startswith("context.")) for entry in super().handlers()]
 
     @handler("rlm.run")
     async def run(self, prompt: Text, ctx: Context, kwargs: ChildOptions | None = None) -> ChildFacts:
@@ -180,10 +185,12 @@ class Agents(Family):
         await self.conversation(ctx, "finish()").finish(value)
 
     @handler("context.put", effect="pure")
-    async def put_context(self, kind: contexts.Kind, data: bytes, description: str) -> str:
-        """Store an encoded context once, and reply with a handle that any number of children can be given."""
+    async def put_context(
+        self, kind: contexts.Kind, data: bytes, description: str, more: bool = False, upload: str | None = None
+    ) -> str:
+        """Store a piece of a context. Replies with the next piece's `upload`, or at the end with the handle."""
         self.host.recorder.claim()
-        return (await self.host.tree.contexts.put(contexts.Encoded(kind, data, description))).handle
+        return await self.host.tree.contexts.take(kind, data, description, more, upload)
 
     @handler("context.read", effect="pure")
     async def read_context(self, handle: str, offset: Annotated[int, Field(ge=0)], ctx: Context) -> dict[str, Any]:

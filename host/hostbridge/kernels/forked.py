@@ -16,7 +16,7 @@ def preload(args: list[str], report: Callable[[str], None]) -> tuple[dict[str, A
     # By name, and only in this process: the host's own code never depends on the kernel's.
     kernel = importlib.import_module(args[0])
     kernel.preload()
-    confinement.why_not()  # loads what confining needs
+    confinement.preload()
 
     def main(lifeline: socket.socket, setup: dict[str, Any]) -> None:
         connection_file = Path(setup["connection_file"])

@@ -1,5 +1,6 @@
 """What model-written code may touch when it runs as a real process. `linux.py` is what enforces it."""
 
+import functools
 import importlib.util
 import os
 import site
@@ -49,15 +50,10 @@ def confine(policy: dict[str, Any], scratch: Path, sockets: Path | None = None) 
 
     rules = Policy(**policy)
     hidden = [Path(path) for path in rules.hidden]
-    readable = [
-        *_SYSTEM.split(),
-        *_FOR_THE_NETWORK.split() * rules.network,
-        *map(str, installation()),
-        *rules.read,
-    ]
+    readable = [*_FOR_THE_NETWORK.split() * rules.network, *rules.read]
     files: list[str] = []
     folders: list[str] = []
-    for path in {Path(path).resolve() for path in readable}:
+    for path in {*_always_readable(), *(Path(path).resolve() for path in readable)}:
         for part, is_whole in _without(path, hidden):
             (files if is_whole else folders).append(str(part))
     scratch.mkdir(exist_ok=True)
@@ -69,6 +65,28 @@ def confine(policy: dict[str, Any], scratch: Path, sockets: Path | None = None) 
     tempfile.tempdir = str(scratch)
 
 
+def preload() -> None:
+    """In a template: do once what every fork would otherwise do."""
+    if why_not() is None:
+        _always_readable()
+        _temp_folders()
+
+
+@functools.cache
+def _always_readable() -> set[Path]:
+    return {path for path in (*(Path(name).resolve() for name in _SYSTEM.split()), *installation()) if path.exists()}
+
+
+@functools.cache
+def _temp_folders() -> set[Path]:
+    return {Path(tempfile.gettempdir()).resolve(), Path("/tmp").resolve()}
+
+
+def _within(path: Path, folder: Path) -> bool:
+    return f"{path}/".startswith(f"{str(folder).rstrip('/')}/")  # `is_relative_to` is twenty times slower
+
+
+@functools.cache
 def installation() -> set[Path]:
     """The Python installation. Not all of `sys.path`, which may name a project folder with its secrets."""
     found = {sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib", "scripts")}
@@ -93,10 +111,10 @@ def make_policy(
     hidden = [path.resolve() for path in secret]
     guarded = [*hidden, *(path.resolve() for path in code), *installation()]
     # Below these, a file is harmless; in them, it could replace a module or another runtime's socket.
-    searched = [Path(path).resolve() for path in (*filter(None, sys.path), tempfile.gettempdir(), "/tmp")]
+    searched = [*(Path(path).resolve() for path in sys.path if path), *_temp_folders()]
     for grant in (path.resolve() for path in write):
-        covered = [path for path in (*guarded, *searched) if path.is_relative_to(grant)]
-        if covered := covered or [path for path in guarded if grant.is_relative_to(path)]:
+        covered = [path for path in (*guarded, *searched) if _within(path, grant)]
+        if covered := covered or [path for path in guarded if _within(grant, path)]:
             raise ConfigError(
                 f"agents.write = {grant} would let an agent change {covered[0]}; grant a folder of its own"
             )
@@ -109,10 +127,10 @@ def make_policy(
 
 def _without(path: Path, hidden: list[Path]) -> Iterator[tuple[Path, bool]]:
     """Landlock can only allow. So a folder that holds something hidden is allowed entry by entry."""
-    temps = {Path(tempfile.gettempdir()).resolve(), Path("/tmp").resolve()}
-    if any(map(path.is_relative_to, hidden)) or (path.parent in temps and path.name.startswith("hostbridge-")):
+    temps = _temp_folders()
+    if any(_within(path, other) for other in hidden) or (path.parent in temps and path.name.startswith("hostbridge-")):
         return
-    if not any(other.is_relative_to(path) for other in (*hidden, *temps)):
+    if not any(_within(other, path) for other in (*hidden, *temps)):
         yield path, True
     elif os.access(path, os.R_OK):
         yield path, False

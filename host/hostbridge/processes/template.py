@@ -8,8 +8,6 @@ import os
 import signal
 import socket
 import subprocess
-import sys
-import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,16 +18,10 @@ from hostbridge_protocol.errors import HostError
 from ..threads import in_thread
 from . import system
 from .files import remove_tree
+from .spawning import Recipe, spawn
 from .streams import PacketStream, TextPipe
 
-# All that a template inherits. Its children can read their own environment, so no key may be in it.
-_INHERITED = ("PATH", "LANG", "LANGUAGE", "TZ", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "VIRTUAL_ENV")
-_INHERITED_PYTHON = (
-    "PYTHONPATH PYTHONHOME PYTHONUSERBASE PYTHONNOUSERSITE PYTHONHASHSEED PYTHONUTF8 PYTHONPYCACHEPREFIX "
-    "PYTHONDONTWRITEBYTECODE PYTHONWARNINGS"
-)
 _FORKS_IN_FLIGHT = 32  # far fewer requests than fit in the socket's buffer
-_LONGEST_TEMP_PATH = 50  # a Unix socket's whole path must fit in 104 bytes
 
 
 class Child:
@@ -165,11 +157,10 @@ class ForkServer:
 
 
 class Template:
-    """Starts a template of `module` when one is first needed, and again if it has died."""
+    """Starts a template when one is first needed, and again if it has died."""
 
-    def __init__(self, module: str, args: Sequence[str] = (), env: Mapping[str, str] | None = None) -> None:
-        self._command = module, args
-        self._env = env or {}
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
         self._server: ForkServer | None = None
         self._watchers: set[asyncio.Task[None]] = set()
         self._listeners: list[Callable[[str], None]] = []
@@ -204,27 +195,7 @@ class Template:
 
     def _spawn(self) -> ForkServer:
         system.allow_many_descriptors()
-        temp = tempfile.gettempdir()
-        folder = Path(temp if len(temp) <= _LONGEST_TEMP_PATH else "/tmp", f"hostbridge-{os.urandom(8).hex()}")
-        names = (*_INHERITED, *_INHERITED_PYTHON.split())
-        env = {name: value for name, value in os.environ.items() if name in names or name.startswith("LC_")}
-        module, args = self._command
-        control, far = socket.socketpair()
-        with far:
-            command = ["-P", "-m", f"{__package__}.forkserver", str(far.fileno()), module]
-            try:
-                # In a session of its own, out of reach of the terminal's Ctrl-C.
-                process = subprocess.Popen(
-                    [sys.executable, *command, str(folder), *args],
-                    stdin=subprocess.DEVNULL,
-                    stdout=subprocess.DEVNULL,
-                    env={**env, **self._env},
-                    pass_fds=[far.fileno()],
-                    start_new_session=True,
-                )
-            except OSError:
-                control.close()
-                raise
+        process, control, folder = spawn(self._recipe)
         server = ForkServer(control, folder, self._tell_listeners)
         watcher = asyncio.create_task(_bury(process, server))
         self._watchers.add(watcher)

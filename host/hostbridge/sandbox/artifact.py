@@ -29,7 +29,7 @@ def files_below(folder: Path) -> Iterator[Path]:
 
 def locate(cache: Path, packages: Sequence[str]) -> Path:
     digest = hashlib.sha256(f"{sys.platform} {platform.machine()}".encode())
-    inputs = [_HERE / "build.py", _HERE / "engine.py"]
+    inputs = [_HERE / "build.py", _HERE / "engine.py", _HERE / "immortal.py"]
     inputs += [path for folder in SOURCES.values() for path in files_below(folder) if path.parent.name not in LEFT_OUT]
     for path in inputs:
         digest.update(path.name.encode() + hashlib.sha256(path.read_bytes()).digest())

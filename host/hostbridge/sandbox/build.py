@@ -14,6 +14,7 @@ from wasmtime.component import Component
 
 from . import artifact
 from .engine import new_engine
+from .immortal import make_immortal
 from .packages import package_files
 
 
@@ -27,7 +28,9 @@ def build(folder: Path, packages: Sequence[str]) -> None:
         _componentize(work, app)
         print("step 2/3 Compiling it to machine code", flush=True)
         staged.mkdir()
-        (staged / artifact.COMPILED).write_bytes(Component.from_file(new_engine(), work / "guest.wasm").serialize())
+        compiled = Component.from_file(new_engine(), work / "guest.wasm").serialize()
+        make_immortal(compiled, (app / "census").read_bytes())
+        (staged / artifact.COMPILED).write_bytes(compiled)
         print("step 3/3 Writing the manifest", flush=True)
         (app / artifact.ROOT).rename(staged / artifact.ROOT)
         manifest = {"name": folder.name, "files": artifact.contents(staged)}
@@ -62,7 +65,7 @@ def _lay_out(app: Path, packages: Sequence[str]) -> None:
 
 def _componentize(work: Path, app: Path) -> None:
     # An empty environment keeps the host's packages out of the build, and its scratch files in `work`.
-    (work / "venv" / "site-packages").mkdir(parents=True)
+    (work / "venv" / "lib" / "site-packages").mkdir(parents=True)
     os.environ.update(VIRTUAL_ENV=str(work / "venv"), TMPDIR=str(work))
     world = app / "hostbridge_guest" / "world.wit"
     sys.argv = ["componentize-py", "--quiet", "-d", str(world), "-w", "guest", "componentize"]

@@ -1,19 +1,47 @@
 """The guest as wasmtime runs it: loaded once per template, instantiated once per Run."""
 
+import ctypes
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import wasmtime
+from wasmtime import _ffi as ffi
 from wasmtime.component import Component, Linker
 
 from . import artifact, memory
 from .engine import new_engine
 
+# `send`, `receive` and `execute` go through wasmtime's C API. Its Python wrapper looks up the function's
+# type on every call, which costs more than the rest of a host call does.
+_STRING = ffi.WASMTIME_COMPONENT_STRING.value
+_NO_FINALIZER = ctypes.CFUNCTYPE(None, ctypes.c_void_p)()
+
+
+class _StringValue(ctypes.Structure):
+    """A `wasmtime_component_val_t` that holds a string, flattened."""
+
+    _fields_ = (("kind", ctypes.c_uint8), ("size", ctypes.c_size_t), ("data", ctypes.c_void_p))
+
+
+_new_string = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p)(("wasm_byte_vec_new", ffi.dll))
+_Import = ctypes.CFUNCTYPE(ctypes.c_size_t, *[ctypes.c_void_p] * 7)
+
+
+def _read(value: _StringValue) -> bytes:
+    return ctypes.string_at(value.data or 0, value.size).decode().encode("latin-1", "replace")
+
+
+def _write(value: _StringValue, packet: bytes) -> None:
+    """Whoever gets the value frees the string."""
+    text = packet.decode("latin-1").encode()
+    value.kind = _STRING
+    _new_string(ctypes.addressof(value) + _StringValue.size.offset, len(text), text)
+
 
 class Machine:
-    """`send` and `receive` are the guest's two imports. They must not raise: wasmtime-py keeps a callback's
-    exception in one variable for the whole process."""
+    """`send` and `receive` are the guest's two imports. They must not raise, since no C caller would notice."""
 
     send: Callable[[bytes], None]
     receive: Callable[[float], bytes]
@@ -22,11 +50,26 @@ class Machine:
         self.root = str(folder / artifact.ROOT)
         self.engine = new_engine()
         self.component = Component.deserialize_file(self.engine, str(folder / artifact.COMPILED))
+        self.exports = {name: self.component.get_export_index(name) for name in ("warm", "align", "execute")}
         self.linker = Linker(self.engine)
         self.linker.add_wasip2()
-        with self.linker.root() as imports:
-            imports.add_func("send", lambda _, packet: self.send(packet.encode("latin-1", "replace")))
-            imports.add_func("receive", lambda _, seconds: self.receive(seconds).decode("latin-1"))
+        self._imports = {b"send": _Import(self._send), b"receive": _Import(self._receive)}
+        with self.linker.root() as root:
+            for name, function in self._imports.items():
+                callback: Any = ctypes.cast(function, ffi.wasmtime_component_func_callback_t)
+                if error := ffi.wasmtime_component_linker_instance_add_func(
+                    root.ptr(), name, len(name), callback, None, _NO_FINALIZER
+                ):
+                    raise wasmtime.WasmtimeError._from_ptr(error)
+
+    def _send(self, data: int, context: int, kind: int, arguments: int, *rest: int) -> int:
+        self.send(_read(_StringValue.from_address(arguments)))
+        return 0
+
+    def _receive(self, data: int, context: int, kind: int, arguments: int, count: int, results: int, _: int) -> int:
+        seconds = ctypes.c_double.from_address(arguments + _StringValue.size.offset).value
+        _write(_StringValue.from_address(results), self.receive(seconds))
+        return 0
 
 
 class Instance:
@@ -43,12 +86,14 @@ class Instance:
         store.set_wasi(wasi)
         store.set_limits(memory_size=memory_bytes)
         instance = machine.linker.instantiate(store, machine.component)
-        warm, align, execute = (instance.get_func(store, name) for name in ("warm", "align", "execute"))
-        assert warm and align and execute
-        self._warm, self._align, self._execute = warm, align, execute
+        self._exports: dict[str, Any] = {
+            name: instance.get_func(store, index or name) for name, index in machine.exports.items()
+        }
+        self._values = (ffi.wasmtime_component_val_t * 1)(), (ffi.wasmtime_component_val_t * 1)()
+        self._packet, self._returned = (_StringValue.from_address(ctypes.addressof(value)) for value in self._values)
 
     def align(self, more_bytes: int = 0) -> None:
-        self._align(self._store, more_bytes)
+        self._exports["align"](self._store, more_bytes)
 
     def take_on(self, image: str) -> None:
         """Become a copy of the guest that the image was made from, which also began with `align`."""
@@ -61,12 +106,20 @@ class Instance:
             wanted += wanted // 2 + (1 << 16)  # free space in the heap took the request
         memory.overlay(image)
 
-    def warm(self, rehearse: bool) -> None:
-        self._warm(self._store, rehearse)
+    def warm(self, folder: str) -> None:
+        self._exports["warm"](self._store, folder)
 
     def execute(self, packet: bytes) -> bytes:
-        returned: str = self._execute(self._store, packet.decode("latin-1"))
-        return returned.encode("latin-1", "replace")
+        arguments, results = self._values
+        _write(self._packet, packet)
+        function = ctypes.byref(self._exports["execute"]._func)
+        error = ffi.wasmtime_component_func_call(function, self._store._context(), arguments, 1, results, 1)
+        ffi.wasmtime_component_val_delete(arguments)
+        if error:
+            raise wasmtime.WasmtimeError._from_ptr(error)
+        returned = _read(self._returned)
+        ffi.wasmtime_component_val_delete(results)
+        return returned
 
     def close(self) -> None:
         self._store.close()

@@ -13,7 +13,7 @@ from hostbridge_protocol.errors import HostError
 from .. import paths
 from ..broker import Port
 from ..config import MB, SandboxConfig
-from ..processes import confinement, system
+from ..processes import confinement, recipes, system
 from ..processes.memory import MemoryWatch
 from ..processes.template import Template
 from ..threads import in_thread
@@ -76,7 +76,7 @@ class _NativeGuest:
 class NativeBackend:
     def __init__(self, config: SandboxConfig) -> None:
         self._config = config
-        self._template = Template(f"{__package__}.native_worker")
+        self._template = Template(recipes.NATIVE)
         self._watch = MemoryWatch(config.memory_mb)
 
     async def prepare(self, on_step: OnStep | None = None) -> Site:

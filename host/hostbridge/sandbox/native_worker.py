@@ -82,7 +82,7 @@ class _Transport:
 
 
 def preload(args: list[str], report: Callable[[str], None]) -> tuple[dict[str, Any], ChildMain]:
-    confinement.why_not()  # loads what confining needs
+    confinement.preload()
     return {}, _main
 
 

@@ -4,6 +4,7 @@ import asyncio
 import collections
 import contextlib
 import os
+import time
 from collections.abc import Awaitable
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,10 @@ from hostbridge_protocol.errors import HostError
 
 from ..broker import Port
 from ..config import MB, SandboxConfig
+from ..processes import recipes
+from ..processes.template import Template
 from .backend import Guest, OnOutput, OnStep, Order, Site
 from .link import WorkerLink
-from .template import worker_template
 
 _CORES = os.cpu_count() or 1
 _READY = 3  # one serves while the others make their next guests
@@ -24,6 +26,7 @@ _MOST_IDLE = _CORES + 2
 # A burst of short Runs is done soonest by a few workers, each used many times. A Run that lasts longer
 # than this may be waiting and not computing, so it stops holding others back.
 _SHORT_RUN_S = 0.02
+_RENEWAL_S = 0.004
 
 
 class _PooledGuest:
@@ -59,12 +62,13 @@ class _PooledGuest:
 
 class Pool:
     def __init__(self, config: SandboxConfig) -> None:
-        self.template = worker_template(config.packages)
+        self.template = Template(recipes.guests(config.packages))
         self.turns = asyncio.Semaphore(_MOST_IDLE)
         self._config = config
         self._idle: dict[Path | None, collections.deque[WorkerLink]] = collections.defaultdict(collections.deque)
         self._chores: set[asyncio.Task[None]] = set()
         self._runs = 0
+        self._last_back = 0.0
 
     async def prepare(self, on_step: OnStep | None = None) -> Site:
         server = await self.template.server(on_step)
@@ -79,8 +83,14 @@ class Pool:
             idle = self._idle[order.image]
             while idle and idle[0].child.stream.closed:
                 self._in_background(idle.popleft().end())
-            # The longest idle is the likeliest to have its next guest ready.
-            return _PooledGuest(self, idle.popleft() if idle else await self._fork(order), order, sha256)
+            # The last used has the warmest caches, if it has had time to make its next guest; else the
+            # longest idle is the likeliest to have one ready.
+            take = (
+                idle.pop
+                if time.monotonic() - self._last_back > _RENEWAL_S and idle and not idle[-1].child.stream.closed
+                else idle.popleft
+            )
+            return _PooledGuest(self, take() if idle else await self._fork(order), order, sha256)
         except BaseException:
             self.turns.release()
             raise
@@ -88,7 +98,7 @@ class Pool:
     def take_back(self, link: WorkerLink, order: Order) -> None:
         idle = self._idle[order.image]
         idle.append(link)
-        self._runs += 1
+        self._runs, self._last_back = self._runs + 1, time.monotonic()
         if len(idle) > _MOST_IDLE:
             self._in_background(idle.pop().end())
         elif len(idle) < _READY and self._runs > 1 and not self._chores:  # a single Run needs no spare

@@ -24,6 +24,7 @@ from .machine import Instance, Machine
 from .quota import Quota
 
 _MAX_WAIT_S = 86_400.0
+_UNTOUCHED = (2**31 - 1, 0)  # a read leaves so late an access time alone, and any write moves the other
 _PIECE_BYTES = 1 << 19
 
 
@@ -52,6 +53,7 @@ class Worker:
         self._channel = channel
         self._setup = setup
         self._folders: dict[str, str] = setup["folders"]
+        self._tmp = self._folders["/tmp"]
         self._early: collections.deque[bytes] = collections.deque()  # replies that came between two cells
         self._poll = select.poll()
         self._poll.register(channel, select.POLLIN)
@@ -60,6 +62,7 @@ class Worker:
 
     def serve(self) -> None:
         try:
+            self._make_tmp()
             while True:
                 self._host_one_guest()
         except (EOFError, ConnectionError):
@@ -72,13 +75,14 @@ class Worker:
             os._exit(1)
 
     def _host_one_guest(self) -> None:
-        os.mkdir(self._folders["/tmp"])
         guest = Instance(self._machine, self._setup["memory_bytes"], self._folders)
         if image := self._setup["image"]:
             guest.take_on(image)
         elif self._setup["sealing"]:
             guest.align()
-        guest.warm(rehearse=not image and not self._poll.poll(0))
+        guest.warm("/workspace" if "/workspace" in self._folders else "/tmp")
+        if not image and not self._poll.poll(0):
+            guest.execute(packets.REHEARSAL)
         fresh = True
         while True:
             packet = read_packet(self._channel)
@@ -111,15 +115,21 @@ class Worker:
             self._channel.sendall(packets.encode(packets.SNAPSHOT, 0, bytes(contents[at : at + _PIECE_BYTES])))
         self._channel.sendall(packets.encode(packets.RETURNED))
 
+    def _make_tmp(self) -> None:
+        os.mkdir(self._tmp)
+        os.utime(self._tmp, _UNTOUCHED)
+        self._stamps = _stamps(self._tmp)
+
     def _wipe(self) -> None:
+        """The next guest gets the same /tmp only if this one has left no trace on it."""
+        if _stamps(self._tmp) == self._stamps and not os.listdir(self._tmp):
+            return
+        self.quota.enforce()
         try:
-            os.rmdir(self._folders["/tmp"])
-        except OSError:
-            self.quota.enforce()
-            try:
-                remove_tree(self._folders["/tmp"])
-            except OSError as error:
-                self._fault("cleanup_failed", f"cannot remove the guest's /tmp: {describe(error)}")
+            remove_tree(self._tmp)
+            self._make_tmp()
+        except OSError as error:
+            self._fault("cleanup_failed", f"cannot remove the guest's /tmp: {describe(error)}")
 
     def _send(self, packet: bytes) -> None:
         try:
@@ -149,3 +159,8 @@ class Worker:
             self._channel.sendall(packets.encode(packets.FAULT, 0, *values.pack({"code": code, "error": message})))
         finally:
             os._exit(1)
+
+
+def _stamps(folder: str) -> tuple[int, ...]:
+    status = os.stat(folder)
+    return status.st_atime_ns, status.st_mtime_ns, status.st_ctime_ns, status.st_size

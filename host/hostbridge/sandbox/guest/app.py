@@ -8,23 +8,13 @@ from . import snapshot, system
 from .interpreter import Interpreter
 from .transport import GuestTransport
 
-_REHEARSAL = packets.encode(
-    packets.EXECUTE,
-    packets.KEEP,
-    *values.pack({"mode": "program", "inputs": {"n": [1.5, "a"]}, "code": "a = inputs['n']\n[len(a) + 1, a]"}),
-).decode("latin-1")
-
 transport = GuestTransport()
 interpreter = Interpreter(transport)
 
 
 class WitWorld:
-    def warm(self, rehearse: bool) -> None:
-        system.renew()
-        if rehearse:
-            # Most of a short Run is page faults, which this takes before the request arrives.
-            self.execute(_REHEARSAL)
-            interpreter.forget()
+    def warm(self, folder: str) -> None:
+        system.renew(folder)
 
     def align(self, bytes_: int) -> None:
         system.align(bytes_)
@@ -41,8 +31,8 @@ snapshot.export_library()
 snapshot.import_common_modules()
 system.adapt(transport)
 for _ in range(20):  # enough for the bytecode to specialise, so that no Run pays for that
-    WitWorld().execute(_REHEARSAL)
-interpreter.forget()
+    WitWorld().execute(packets.REHEARSAL.decode("latin-1"))
 snapshot.use_exported_library()
-gc.collect()
+snapshot.take_census()
+snapshot.fill_holes()
 gc.freeze()

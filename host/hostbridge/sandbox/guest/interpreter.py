@@ -31,9 +31,9 @@ class Interpreter:
         # As builtins, the API is there for imported modules too and stays out of the user's globals.
         vars(builtins).update(self._api.names)
         self._loop: asyncio.AbstractEventLoop | None = None
-        self.forget()
+        self._begin()
 
-    def forget(self) -> None:
+    def _begin(self) -> None:
         sys.modules["__main__"] = main = types.ModuleType("__main__")
         self._namespace = vars(main)
         self._cells = 0
@@ -41,7 +41,7 @@ class Interpreter:
         self._arriving = StatementBuffer()
 
     def execute(self, request: dict[str, Any]) -> values.Packed:
-        """`mode` is `program`, `part` (of a program, with more to come), `cell`, `setup` (of an image) or `agent`."""
+        """`mode` is `program`, `part` (with more to come), `cell`, `setup` (of an image), `agent` or `rehearsal`."""
         mode = request["mode"]
         if "inputs" in request:
             self._namespace["inputs"] = request.pop("inputs")
@@ -55,17 +55,23 @@ class Interpreter:
                 elif mode == "cell":
                     return values.pack({"result": self._cell(request["code"])})
                 else:
-                    self._program(request["code"], complete=mode == "program")
+                    self._program(request["code"], complete=mode != "part")
             except SystemExit as stop:
                 if stop.code not in (None, 0):
                     raise
                 self._last = None
                 self._arriving.discard_the_rest()
-            return self._finish() if mode == "program" else values.pack({"result": None})
+            return self._finish() if mode in ("program", "rehearsal") else values.pack({"result": None})
         except BaseException as error:
             return values.pack({"error": _report(error)})
         finally:
-            self._flush(request)
+            if mode == "rehearsal":
+                self._begin()
+            elif "close_files" in request:
+                # As an exiting interpreter does, so that a file left open loses nothing.
+                self._last = None
+                self._namespace.clear()
+                gc.collect()
 
     def _program(self, code: str, complete: bool) -> None:
         ready = self._arriving.take(code, complete)
@@ -122,13 +128,6 @@ class Interpreter:
         except values.UnsendableError as error:
             report = {"code": "invalid_result", "type": "TypeError", "message": str(error), "traceback": ""}
             return values.pack({"error": report})
-
-    def _flush(self, request: dict[str, Any]) -> None:
-        if request.get("close_files"):
-            # As an exiting interpreter does, so that a file left open loses nothing.
-            self._last = None
-            self._namespace.clear()
-            gc.collect()
 
 
 def _report(error: BaseException) -> dict[str, str]:

@@ -4,20 +4,26 @@ During the build the standard library is the folder /python and /0 is writable. 
 /0/root as /, where `python` is a zip archive, so every module's path stays true.
 """
 
+import array
 import compileall
 import contextlib
+import gc
 import importlib
 import importlib.util
 import marshal
 import os
 import py_compile
 import sys
+import types
 import zipfile
 import zipimport
 from pathlib import Path
 from typing import Any
 
 _ROOT = Path("/0/root")
+_LARGEST_HEAP = 48 << 20
+_MOST_HOLES = 50_000
+_KEPT: list[object] = []
 _LEFT_OUT = {"__pycache__", "idlelib", "turtledemo", "ensurepip", "site-packages", "config-3.14-wasm32-wasi"}
 # A late import costs 20 to 100 ms in every Run; a module in the image costs nothing until it is touched.
 _COMMON = """
@@ -95,3 +101,41 @@ def use_exported_library() -> None:
     sys.path_importer_cache.clear()
     sys.dont_write_bytecode = True
     os.environ.clear()
+
+
+def take_census() -> None:
+    """List every object for the builder to make immortal. Each is kept, so that the list stays true."""
+    gc.collect()
+    _KEPT.extend(gc.get_objects())
+    # A byte for each place where malloc can put an object: a set of addresses would swell the image.
+    seen = bytearray(_LARGEST_HEAP // 16)
+    for item in (_KEPT, *_KEPT):
+        seen[id(item) // 16] = 1
+    for item in _KEPT:
+        inner = gc.get_referents(item)
+        if isinstance(item, dict):
+            inner += item  # the collector skips keys that are all str
+        elif isinstance(item, types.CodeType):
+            inner += [item.co_consts, item.co_names, item.co_filename, item.co_qualname]
+        for other in (*inner, type(item)):
+            if not seen[id(other) // 16]:
+                seen[id(other) // 16] = 1
+                _KEPT.append(other)
+    del seen
+    _KEPT.append(marker := (seed := os.urandom(16)) * 2)  # doubled, so that only this one copy of it exists
+    numbers = array.array("I", [id(marker) + sys.getsizeof(b"") - 1])
+    numbers.extend(id(part) for item in _KEPT for part in (item, type(item)))
+    with open("/0/census", "wb") as census:
+        census.writelines([seed, numbers])
+
+
+def fill_holes() -> None:
+    """Use up the heap's scattered free blocks, so that what a Run allocates lies on few pages."""
+    gc.collect()  # which also empties the interpreter's own free lists
+    fillers: list[object] = [None] * _MOST_HOLES
+    _KEPT.append(fillers)
+    top, count = max(map(id, _KEPT)), 0
+    for size in (1 << 16, 1 << 12, 1 << 10, *range(508, 2, -16)):
+        while count < _MOST_HOLES and id(filler := bytes(size)) < top:
+            fillers[count] = filler
+            count += 1

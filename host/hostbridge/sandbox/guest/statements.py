@@ -2,11 +2,11 @@
 
 import ast
 import codeop
+import io
 import re
 import warnings
 
 _FLAGS = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT | ast.PyCF_ONLY_AST
-_LINES = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
 # A line that starts like this belongs to the statement above it, or says nothing about it.
 _CONTINUES = re.compile(r"[\s#)\]}]|(?:else|elif|except|finally)\b")
 
@@ -20,7 +20,7 @@ class StatementBuffer:
 
     def take(self, text: str, complete: bool) -> list[ast.Module]:
         """Add `text`, and return what can now run. With `complete`, that is all the rest."""
-        lines = _LINES.findall(self._partial + text)
+        lines = io.StringIO(self._partial + text, newline="").readlines()
         self._partial = lines.pop() if lines and not complete and not lines[-1].endswith("\n") else ""
         seen = len(self.lines)
         self.lines += lines

@@ -69,12 +69,12 @@ def adapt(transport: GuestTransport) -> None:
         vars(module)["new_event_loop"] = new_event_loop
 
 
-def renew() -> None:
+def renew(folder: str) -> None:
     """Replace what the snapshot, or a prepared image, would otherwise share between guests."""
     global _started
     _started = time.monotonic()
     random.seed(int.from_bytes(os.urandom(32)))
-    os.chdir("/workspace" if os.access("/workspace", os.F_OK) else "/tmp")
+    os.chdir(folder)
 
 
 def align(more_bytes: int) -> None:

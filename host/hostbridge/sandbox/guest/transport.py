@@ -3,6 +3,7 @@
 import collections
 import itertools
 import time
+from typing import Any
 
 import wit_world
 
@@ -25,6 +26,11 @@ class GuestTransport:
         if pending.future is None:
             pending.state = collections.deque()
         wit_world.send(packets.encode(packets.CALL, number, *pending.packed).decode("latin-1"))
+        if pending.future is not None and len(self.pending) == 1:
+            # With nothing else to run, waiting here is the same as two turns of the loop, and cheaper.
+            loop: Any = pending.future.get_loop()
+            while not (loop._ready or loop._scheduled or pending.future.done()):
+                self.pump(None)
 
     def cancel(self, pending: Pending) -> None:
         if self.pending.pop(pending.id, None):
