@@ -169,12 +169,12 @@ async def prepared():
             runs = [lambda: sandbox.run("41 + 1"), lambda: image.run("len(blocks[7])")]
             empty, full = [statistics.median(await timed(run, 200, gap)) for run in runs]
             print(f"A Run on it, {title}: {show_time(full)}, {full / empty:.1f}x an empty one")
-        before = pss()
-        responses = await asyncio.gather(
-            *(image.run("n = sum(block[0] for block in blocks.values())\nawait host.meet()") for _ in range(100))
-        )
-        assert {response.status for response in responses} == {"ok"}
-    print(f"100 Runs on it at once, each touching every block: {(peak - before) // MB} MB more")
+        for title, reading in (("a few blocks", "range(10)"), ("every block", "blocks")):
+            before, code = pss(), f"total = sum(blocks[n][0] for n in {reading})\nawait host.meet()"
+            responses = await asyncio.gather(*(image.run(code) for _ in range(100)))
+            assert {response.status for response in responses} == {"ok"}
+            print(f"100 Runs on it at once, each reading {title}: {(peak - before) // MB} MB more")
+            await asyncio.sleep(1)
 
 
 async def idle():

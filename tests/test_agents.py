@@ -249,7 +249,7 @@ async def test_runtimes_are_released_as_children_end(open_tree, runtime):
     await value(session, "await rlm.ask('finish(1)')")
     before = len(descendants(os.getpid()))
     assert await value(session, "sum([await rlm.ask('finish(1)') for _ in range(40)])") == 40
-    assert len(descendants(os.getpid())) <= before + 4  # the spares
+    assert len(descendants(os.getpid())) <= before + 6  # the spares
 
 
 async def test_where_no_kernel_can_be_confined_the_default_is_the_sandbox(open_session, monkeypatch):

@@ -16,7 +16,7 @@ from ..processes.memory import MemoryWatch
 from ..processes.template import Template
 from .runtime import Setup
 
-_SPARES = 4
+_SPARES = 6
 _SETTLE_S = 0.002  # the answer goes out first
 
 

@@ -20,8 +20,8 @@ from ..agents.runtime import Setup
 from ..broker import Send
 from ..config import SandboxConfig
 from ..processes import confinement, recipes
-from ..processes.template import Template
 from ..processes.files import remove_tree
+from ..processes.template import Template
 from ..sandbox import artifact
 from ..sandbox.backend import Guest, Order
 from ..sandbox.service import Backends

@@ -50,18 +50,15 @@ def _walk(
 
 def remove_tree(root: StrPath) -> None:
     """Unlike `shutil.rmtree`, this survives any depth and any permissions. A missing folder is no error."""
-    try:
-        os.rmdir(root)
-    except FileNotFoundError:
-        pass
-    except OSError:
-        os.chmod(root, 0o700)
-        top = os.open(root, _FOLDER)
-        try:
-            _flatten(top)
-        finally:
-            os.close(top)
-        os.rmdir(root)
+    while os.path.lexists(root):
+        with contextlib.suppress(FileNotFoundError):  # a host and its template may both be at it
+            os.chmod(root, 0o700)
+            top = os.open(root, _FOLDER)
+            try:
+                _flatten(top)
+            finally:
+                os.close(top)
+            os.rmdir(root)
 
 
 def _flatten(top: int) -> None:

@@ -1,0 +1,39 @@
+"""Prints docs/handlers.md from the handler table: `python docs/generate_handlers.py > docs/handlers.md`."""
+
+import inspect
+import itertools
+import sys
+from pathlib import Path
+
+from hostbridge.config import Config, FeaturesConfig
+from hostbridge.config_sources import Loaded
+from hostbridge.host import Host
+from hostbridge_protocol.schemas import parameters, signature_text
+from hostbridge_protocol.views.table import summary
+
+everything = Config(
+    features=dict.fromkeys(FeaturesConfig.model_fields, True),
+    skills=[Path(__file__).parent],
+    mcp={"server": {"url": "http://localhost", "oauth": True}},
+)
+host = Host(Loaded(everything, []))
+
+
+def module_of(entry):
+    return entry.function.__module__
+
+
+print(
+    "# Built-in handlers\n\nGenerated from the table by `docs/generate_handlers.py`. `host.describe` gives the full schemas,"
+)
+print("and [configuration](configuration.md#features) says when each family is there.")
+for module, entries in itertools.groupby(sorted(host.table.values(), key=module_of), module_of):
+    print(f"\n## {module.rpartition('.')[2].capitalize()}\n\n{inspect.getdoc(sys.modules[module])}\n")
+    print("| Call | Effect | What it does |\n|---|---|---|")
+    for entry in sorted(entries, key=lambda entry: entry.name):
+        facts = entry.describe()
+        notes = [summary(facts), "For the person only." * (entry.name in host.person_only)]
+        if fields := parameters(facts["output_schema"]):
+            notes.append(f"Reply: {', '.join(f'`{field.name}`' for field in fields)}.")
+        call = signature_text(entry.name, facts).replace("|", r"\|")
+        print(f"| `{call}` | {entry.effect} | {' '.join(filter(None, notes))} |")

@@ -1,0 +1,139 @@
+"""Real JupyterLab in headless Chromium. Set HOSTBRIDGE_TEST_SCREENSHOTS to a folder to keep pictures."""
+
+import asyncio
+import json
+import os
+import shutil
+import socket
+
+import nbformat
+import pytest
+from nbformat import v4
+
+from model_server import Say
+from support import TOOLS, spawn, until
+
+playwright = pytest.importorskip("playwright.async_api")
+pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
+expect = playwright.expect
+expect.set_options(timeout=60_000)
+
+CELLS = {
+    "slow": "await host.slow.read(3, 'slow but sure')",
+    "tree": "chapters = [f'chapter {n} ' * 500 for n in range(6)]\nawait rlm.map('Count the words.', chapters, name='reader')",
+    "sandbox": "%%sandbox chapters\nimport statistics\nawait host.math.add(a=round(statistics.mean(map(len, inputs['chapters']))))",
+    "approve": "host_request_sync('mail.send', {'to': 'ada@example.org'})",
+    "child": "child = await rlm.run('Plot it.', name='plotter')\nawait child.result()\nchild",
+    "host": "%host",
+    "stop": "await host.slow.read(600)",
+    "again": "'chapters' in globals(), await host.math.add(a=1)",
+}
+PLOT = "import matplotlib.pyplot as plt\nplt.figure(figsize=(4, 1.5)); plt.plot([1, 3, 2]); plt.show()\n"
+PLOT += "display({'text/html': '<script>window.breached = 1</script>', 'text/plain': 'a table'}, raw=True)\nfinish('Plotted.')"
+
+
+async def script(asked):
+    if asked.task.startswith("Plot"):
+        return Say(code=PLOT)
+    await asyncio.sleep(1.5 * int(asked.task.split("chapter ")[1][0]))
+    return Say(code="import time; time.sleep(1); finish(len(context.split()))")
+
+
+@pytest.fixture
+async def lab(guest, server, tmp_path, request):
+    server.script = script
+    settings = tmp_path / "settings/@jupyterlab/apputils-extension"
+    settings.mkdir(parents=True)
+    (settings / "themes.jupyterlab-settings").write_text(json.dumps({"theme": f"JupyterLab {request.param}"}))
+    (settings / "notification.jupyterlab-settings").write_text(
+        json.dumps({"fetchNews": "false", "checkForUpdates": False})
+    )
+    (tmp_path / "c.toml").write_text(
+        f"model = 'openai-chat:scripted'\nhandlers = [{TOOLS!r}]\nsandbox.grants = ['math.add']"
+    )
+    spec = {"name": "hostbridge", "display_name": "Python (hostbridge)", "language": "python"}
+    document = v4.new_notebook(cells=list(map(v4.new_code_cell, CELLS.values())), metadata={"kernelspec": spec})
+    nbformat.write(document, tmp_path / "demo.ipynb")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    options = f"--no-browser --allow-root --ip=127.0.0.1 --port={port} --IdentityProvider.token=t --LabApp.extension_manager=readonly"
+    env = {
+        "HOSTBRIDGE_CONFIG": f"{tmp_path}/c.toml",
+        "JUPYTERLAB_SETTINGS_DIR": f"{tmp_path}/settings",
+        "JUPYTER_CONFIG_DIR": f"{tmp_path}/j",
+    }
+    process = await spawn("-m", "jupyterlab", *options.split(), cwd=tmp_path, env=env, stdout=None, stderr=None)
+
+    def listening():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    try:
+        await until(listening, 60)
+        async with playwright.async_playwright() as driver:
+            browser = await driver.chromium.launch(executable_path=shutil.which("chromium"), args=["--disable-quic"])
+            page = await browser.new_page(viewport={"width": 1100, "height": 1900})
+            await page.goto(f"http://127.0.0.1:{port}/doc/tree/demo.ipynb?token=t")
+            yield page, request.param.lower()
+            await browser.close()
+    finally:
+        process.terminate()
+        await process.wait()
+
+
+@pytest.mark.parametrize(
+    "lab", ["Light", "Dark"] if os.environ.get("HOSTBRIDGE_TEST_SCREENSHOTS") else ["Light"], indirect=True
+)
+async def test_a_notebook_in_jupyterlab(lab):
+    page, theme = lab
+    status = page.locator(".jp-Notebook-ExecutionIndicator")
+
+    async def run(name):
+        cell = page.locator(".jp-CodeCell").nth(list(CELLS).index(name))
+        await cell.locator(".cm-content").click()
+        await page.keyboard.press("Control+Enter")
+        return cell.locator(".jp-OutputArea")
+
+    async def keep(name):
+        if folder := os.environ.get("HOSTBRIDGE_TEST_SCREENSHOTS"):
+            await page.locator(".jp-NotebookPanel").screenshot(path=f"{folder}/{name}-{theme}.png")
+
+    await expect(status).to_have_attribute("data-status", "idle")
+    errors = []
+    page.on("console", lambda message: errors.append(message.text) if message.type == "error" else None)
+    page.on("pageerror", errors.append)
+
+    output = await run("slow")
+    await asyncio.sleep(1.5)
+    assert await status.get_attribute("data-status") == "busy"
+    await expect(output).to_contain_text("slow but sure")
+
+    output = await run("tree")
+    await expect(output).to_contain_text("2 / 6")
+    await keep("working")
+    await expect(output).to_contain_text("6 completed")
+    await expect(await run("sandbox")).to_contain_text("5000")
+
+    output = await run("approve")
+    await expect(output).to_contain_text("to = 'ada@example.org'")
+    await keep("approval")
+    await output.locator("input").fill("y")
+    await page.keyboard.press("Enter")
+    await expect(output).to_contain_text("'sent'")
+
+    await expect((await run("child")).locator("img")).to_be_visible()
+    assert await page.evaluate("window.breached") is None
+    await expect(await run("host")).to_contain_text("Add two integers.")
+    await keep("displays")
+
+    output = await run("stop")
+    await expect(status).to_have_attribute("data-status", "busy")
+    await page.locator("jp-button[data-command='notebook:interrupt-kernel']").click()
+    await expect(output).to_contain_text("CancelledError")
+    assert errors == []
+
+    await page.locator("jp-button[data-command='notebook:restart-kernel']").click()
+    await page.locator(".jp-Dialog-button.jp-mod-accept").click()
+    await expect(status).not_to_have_attribute("data-status", "idle")
+    await expect(status).to_have_attribute("data-status", "idle")
+    await expect(await run("again")).to_contain_text("(False, 1)")
