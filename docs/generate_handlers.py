@@ -23,9 +23,8 @@ def module_of(entry):
     return entry.function.__module__
 
 
-print(
-    "# Built-in handlers\n\nGenerated from the table by `docs/generate_handlers.py`. `host.describe` gives the full schemas,"
-)
+print("# Built-in handlers\n")
+print("Generated from the table by `docs/generate_handlers.py`. `host.describe` gives the full schemas,")
 print("and [configuration](configuration.md#features) says when each family is there.")
 for module, entries in itertools.groupby(sorted(host.table.values(), key=module_of), module_of):
     print(f"\n## {module.rpartition('.')[2].capitalize()}\n\n{inspect.getdoc(sys.modules[module])}\n")

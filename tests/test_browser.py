@@ -19,7 +19,7 @@ expect = playwright.expect
 expect.set_options(timeout=60_000)
 
 CELLS = {
-    "slow": "await host.slow.read(3, 'slow but sure')",
+    "slow": "await host.slow.read(5, 'slow but sure')",
     "tree": "chapters = [f'chapter {n} ' * 500 for n in range(6)]\nawait rlm.map('Count the words.', chapters, name='reader')",
     "sandbox": "%%sandbox chapters\nimport statistics\nawait host.math.add(a=round(statistics.mean(map(len, inputs['chapters']))))",
     "approve": "host_request_sync('mail.send', {'to': 'ada@example.org'})",
@@ -72,7 +72,7 @@ async def lab(guest, server, tmp_path, request):
         await until(listening, 60)
         async with playwright.async_playwright() as driver:
             browser = await driver.chromium.launch(executable_path=shutil.which("chromium"), args=["--disable-quic"])
-            page = await browser.new_page(viewport={"width": 1100, "height": 1900})
+            page = await browser.new_page(viewport={"width": 1100, "height": 1300})
             await page.goto(f"http://127.0.0.1:{port}/doc/tree/demo.ipynb?token=t")
             yield page, request.param.lower()
             await browser.close()
@@ -98,13 +98,15 @@ async def test_a_notebook_in_jupyterlab(lab):
         if folder := os.environ.get("HOSTBRIDGE_TEST_SCREENSHOTS"):
             await page.locator(".jp-NotebookPanel").screenshot(path=f"{folder}/{name}-{theme}.png")
 
-    await expect(status).to_have_attribute("data-status", "idle")
+    await expect(page.get_by_text("Python (hostbridge) | Idle")).to_be_visible()
+    await expect(await run("again")).to_contain_text("(False, 1)")
     errors = []
     page.on("console", lambda message: errors.append(message.text) if message.type == "error" else None)
     page.on("pageerror", errors.append)
 
     output = await run("slow")
-    await asyncio.sleep(1.5)
+    await expect(status).to_have_attribute("data-status", "busy")
+    await asyncio.sleep(1)
     assert await status.get_attribute("data-status") == "busy"
     await expect(output).to_contain_text("slow but sure")
 
@@ -132,6 +134,7 @@ async def test_a_notebook_in_jupyterlab(lab):
     await expect(output).to_contain_text("CancelledError")
     assert errors == []
 
+    await expect(await run("again")).to_contain_text("(True, 1)")
     await page.locator("jp-button[data-command='notebook:restart-kernel']").click()
     await page.locator(".jp-Dialog-button.jp-mod-accept").click()
     await expect(status).not_to_have_attribute("data-status", "idle")

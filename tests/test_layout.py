@@ -34,7 +34,7 @@ def test_the_protocol_and_the_guest_need_only_the_standard_library():
 async def test_a_host_that_is_not_on_linux_runs_agents_in_the_sandbox(guest):
     """This is Linux with the host's own checks told otherwise. It shows the seam, not that macOS works."""
     script = """
-import asyncio, os, sys
+import asyncio, os, sys, psutil
 from hostbridge import Session
 from hostbridge.testing import Code, ScriptedModel
 sys.platform = "other"

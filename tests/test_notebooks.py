@@ -49,7 +49,7 @@ def examples():
                 yield pytest.param(code, id=f"{page.name}-{number}")
 
 
-@pytest.mark.parametrize("code", examples())
+@pytest.mark.parametrize("code", list(examples()))
 async def test_a_whole_example_in_the_docs_prints_what_it_says(tmp_path, code):
     process = await spawn("-c", code, cwd=tmp_path)
     out, err = await process.communicate()

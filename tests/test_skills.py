@@ -6,12 +6,13 @@ from support import failure, obedient, value
 
 PACKAGE = """
 from pathlib import Path
+from IPython.display import display
 from rlm import host_request
 from .words import PREFIX
 
 async def run(objective):
     reply = await host_request("goal.create", {"objective": PREFIX + objective})
-    await host_request("goal.complete")
+    display({"text/plain": str(await host_request("goal.complete"))}, raw=True)
     return reply["goal"]["objective"] + Path(__file__).with_name("suffix.txt").read_text()
 """
 

@@ -159,6 +159,7 @@ class Broker:
     def cancel_all(self) -> None:
         for call_id in list(self.calls):
             self.cancel(call_id)
+        self._seen, self._seen_before = set(), set()  # the next runtime counts its calls from the start
 
     def announce(self, data: Envelope) -> str | None:
         """Send an event on the caller's oldest request, and return its id; None if there is none."""

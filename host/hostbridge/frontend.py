@@ -47,6 +47,7 @@ async def serve(lifeline: socket.socket) -> None:
     approver = KernelApprover()
     async with contextlib.AsyncExitStack() as exits:
         port: Port
+        host = None
         try:
             host = await exits.enter_async_context(Host(config_sources.load(), approver=approver))
             port, greeting = host.broker, host.greeting()
@@ -58,6 +59,8 @@ async def serve(lifeline: socket.socket) -> None:
             return
         bridge = Bridge(values.loads(details.text), port, {**greeting, "if_vacant": True})
         bridge.on_answer = approver.hear
+        if host:
+            host.warm_up()
         await heard.get()
         bridge.close()
 

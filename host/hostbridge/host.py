@@ -81,7 +81,9 @@ class Host:
         self._own = build_table(self._sources)
         self.skills = Skills(config.skills, self._handler_files())
         self.policy = self._policy()
-        self.recorder = Recorder(Database(), config.model_dump(mode="json", include=RESUMED_SETTINGS), resuming)
+        self.recorder = Recorder(
+            Database(), config.model_dump(mode="json", include=RESUMED_SETTINGS, exclude_none=True), resuming
+        )
         self.history = History(self.recorder.database)
         self.catalog = Catalog(config, model, loaded.hint)
         self.ledger = Ledger(config.budget)
@@ -127,9 +129,6 @@ class Host:
         self._exits.push_async_callback(self._close_agents)
         try:
             self._seat_the_person()
-            if self.catalog.default:
-                self.catalog.prepare()
-                self.runtimes.prepare(self.tree.default_runtime())
             for family in self.families:
                 await family.start()
         except BaseException:
@@ -142,6 +141,12 @@ class Host:
 
     async def __aexit__(self, *exception: object) -> None:
         await self._exits.aclose()
+
+    def warm_up(self) -> None:
+        """If agents can be expected, get the model's client and a few runtimes ready in the background."""
+        if self.catalog.default:
+            self.catalog.prepare()
+            self.runtimes.prepare(self.tree.default_runtime())
 
     def greeting(self) -> dict[str, Any]:
         """What the person's kernel is told when the host attaches."""

@@ -95,6 +95,7 @@ class Session:
                 resume.revive(host, host.person)
             if self._with_kernel:
                 await self._start_kernel()
+            host.warm_up()
         except BaseException:
             await self.__aexit__()
             raise

@@ -50,7 +50,7 @@ class HostbridgeKernel(IPythonKernel):
         vars(builtins).update(self.api.names)
         shell.register_magics(HostMagics(shell, self.api))
         shell.Completer.custom_matchers.append(stub_matcher(shell, self.api.names["host"]))
-        shell.set_custom_exc((HostError, Finished), _show_briefly)
+        shell.set_custom_exc((HostError, Finished, asyncio.CancelledError, KeyboardInterrupt), _show_briefly)
 
     def start(self) -> None:
         super().start()
@@ -129,7 +129,7 @@ class HostbridgeKernel(IPythonKernel):
 
 
 def _show_briefly(shell: Any, kind: type[BaseException], error: BaseException, traceback: Any, **_: Any) -> None:
-    """A HostError is shown with the caller's own lines; the bridge's frames would say nothing."""
+    """These are shown with the caller's own lines; the bridge's frames would say nothing."""
     if isinstance(error, Finished):
         return
     last = traceback

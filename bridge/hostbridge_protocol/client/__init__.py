@@ -11,7 +11,7 @@ from .skills import SkillFinder
 from .stubs import Stub
 
 
-class Finished(SystemExit):
+class Finished(BaseException):
     """Ends the cell in which an agent gave its answer."""
 
 

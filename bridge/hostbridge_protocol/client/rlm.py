@@ -12,6 +12,7 @@ from . import answers
 from .requests import Client
 
 _INLINE_BYTES = 1 << 16
+_REMEMBER_S = 30
 
 
 class Child:
@@ -164,7 +165,13 @@ class Rlm(types.ModuleType):
         usable = last and last[0] is context and last[1].get_loop() is asyncio.get_running_loop()
         if last is None or not usable or (last[1].done() and (last[1].cancelled() or last[1].exception())):
             self._last_upload = last = (context, asyncio.create_task(self._upload(context)))
+            last[1].add_done_callback(lambda upload: upload.get_loop().call_later(_REMEMBER_S, self._forget, upload))
         return await asyncio.shield(last[1])
+
+    def _forget(self, upload: object) -> None:
+        """So that a deleted variable frees its memory. The host still keeps one copy if it comes again."""
+        if self._last_upload and self._last_upload[1] is upload:
+            self._last_upload = None
 
     async def _upload(self, context: Any) -> str:
         name = None

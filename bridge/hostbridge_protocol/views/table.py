@@ -35,6 +35,7 @@ def table_bundle(types: dict[str, dict[str, Any]], status: dict[str, Any]) -> Bu
     skills = [f"{skill['name']}: {one_line(skill['description'], 120)}" for skill in status["skills"]]
     lines = [model, f"Used: {usage}", *(signature_text(name, entry) for name, entry in types.items())]
     families = [(family, list(names)) for family, names in itertools.groupby(types, lambda name: name.split(".")[0])]
+    families.sort(key=lambda family: family[1][0] not in status["own_handlers"])
     html = card(
         tag("div", tag("b", model, style=CLIPPED), quiet(usage), style=ROW),
         [block(problem, "error") for problem in status["problems"]],

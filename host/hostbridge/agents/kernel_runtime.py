@@ -16,7 +16,7 @@ from ..processes.memory import MemoryWatch
 from ..processes.template import Template
 from .runtime import Setup
 
-_SPARES = 6
+_SPARES_AT_FIRST, _SPARES = 1, 6  # a session that has used one kernel is likely to fan out
 _SETTLE_S = 0.002  # the answer goes out first
 
 
@@ -28,17 +28,18 @@ class ConfinedKernels:
         self._template = template
         self._setup: dict[str, Any] = {"policy": policy._asdict()}
         self._spares: collections.deque[asyncio.Task[Kernel]] = collections.deque()
+        self._wanted = _SPARES_AT_FIRST
         self._in_use = 0
         self._closed = False
 
     def prepare(self) -> None:
         """Only while no agent has a kernel, so that the spares never take the CPU from one."""
-        while len(self._spares) < _SPARES and not self._in_use and not self._closed:
+        while len(self._spares) < self._wanted and not self._in_use and not self._closed:
             self._spares.append(asyncio.create_task(self._launch()))
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
-        self._in_use += 1
+        self._in_use, self._wanted = self._in_use + 1, _SPARES
         try:
             yield
         finally:

@@ -12,6 +12,7 @@ from hostbridge_protocol.errors import HostError
 
 _CHUNK = 1 << 16  # larger reads make malloc map and unmap memory each time
 _CHUNKS_PER_TURN = 32
+_MOST_UNSENT_BYTES = 2 * values.MAX_MESSAGE_BYTES
 
 OnPacket = Callable[[packets.Packet], None]
 OnEnd = Callable[[HostError | None], None]
@@ -24,6 +25,7 @@ class PacketStream:
         self.socket = sock
         self._splitter = packets.Splitter(max_bytes)
         self._unsent: collections.deque[memoryview] = collections.deque()
+        self._unsent_bytes = 0
         self._loop = asyncio.get_running_loop()
         self._fd = sock.fileno()
         sock.setblocking(False)
@@ -40,6 +42,11 @@ class PacketStream:
     def send(self, packet: bytes) -> None:
         if not self.closed:
             self._unsent.append(memoryview(packet))
+            self._unsent_bytes += len(packet)
+            if self._unsent_bytes > _MOST_UNSENT_BYTES:  # a peer that asks and never reads; the reader sees the end
+                self.socket.shutdown(socket.SHUT_RDWR)
+                self._write()
+                return
             if len(self._unsent) == 1 and not self._write():
                 self._loop.add_writer(self._fd, self._write_more)
 
@@ -76,6 +83,7 @@ class PacketStream:
         try:
             while self._unsent:
                 sent = self.socket.send(self._unsent[0])
+                self._unsent_bytes -= sent
                 if sent < len(self._unsent[0]):
                     self._unsent[0] = self._unsent[0][sent:]
                     return False
@@ -84,6 +92,7 @@ class PacketStream:
             return False
         except OSError:
             self._unsent.clear()  # the reader reports the end
+            self._unsent_bytes = 0
         return True
 
     def _write_more(self) -> None:

@@ -13,7 +13,7 @@ import types
 from typing import Any
 
 from hostbridge_protocol import values
-from hostbridge_protocol.client import CellApi
+from hostbridge_protocol.client import CellApi, Finished
 from hostbridge_protocol.client.requests import Transport
 from hostbridge_protocol.errors import HostError
 from hostbridge_protocol.text import clip
@@ -49,6 +49,7 @@ class Interpreter:
             try:
                 if mode == "agent":
                     self._api.skills.install(request["skills"])
+                    _offer_display()
                     self._namespace["context"] = request["context"] and self._api.fetch_context(request["context"])
                 elif mode == "setup":
                     self._setup(request["code"])
@@ -56,8 +57,8 @@ class Interpreter:
                     return values.pack({"result": self._cell(request["code"])})
                 else:
                     self._program(request["code"], complete=mode != "part")
-            except SystemExit as stop:
-                if stop.code not in (None, 0):
+            except (SystemExit, Finished) as stop:
+                if getattr(stop, "code", None) not in (None, 0):
                     raise
                 self._last = None
                 self._arriving.discard_the_rest()
@@ -128,6 +129,19 @@ class Interpreter:
         except values.UnsendableError as error:
             report = {"code": "invalid_result", "type": "TypeError", "message": str(error), "traceback": ""}
             return values.pack({"error": report})
+
+
+def _offer_display() -> None:
+    """Skills and models that were written for a kernel use `display`. Here it prints the plain text."""
+
+    def display(*items: Any, raw: bool = False, **_: Any) -> None:
+        for item in items:
+            print(item.get("text/plain", "") if raw else repr(item))
+
+    package, module = types.ModuleType("IPython"), types.ModuleType("IPython.display")
+    vars(module)["display"] = vars(builtins)["display"] = display
+    vars(package).update(display=module, get_ipython=lambda: None)
+    sys.modules.update({"IPython": package, "IPython.display": module})
 
 
 def _report(error: BaseException) -> dict[str, str]:
