@@ -65,6 +65,13 @@ async def test_a_path_is_read_by_the_caller_and_a_dataframe_goes_to_a_kernel(sha
     (tmp_path / "notes.txt").write_bytes("\ufeffa\r\né".encode())
     ask = "await rlm.ask('finish(context)', context=Path({!r}))".format
     assert await value(shared_tree, f"from pathlib import Path\n{ask(str(tmp_path / 'notes.txt'))}") == "a\r\né"
+    for content, outcome in (
+        (b"\x89\0\xff", "b'"),
+        ("é".encode("cp1252"), "not UTF-8"),
+        ("é".encode("utf-16"), "not UTF-8"),
+    ):
+        (tmp_path / "other").write_bytes(content)
+        assert outcome in (await shared_tree.execute(ask(str(tmp_path / "other")))).transcript()
     await value(shared_tree, "import pandas; frame = pandas.DataFrame({'day': pandas.date_range('2026', periods=3)})")
     call = "await rlm.ask('finish(str(context.day.dtype))', context=frame{})"
     assert await value(shared_tree, f"{call.format('')} == str(frame.day.dtype)") is True

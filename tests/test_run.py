@@ -338,10 +338,12 @@ async def test_closing_the_sandbox_answers_its_runs(guest):
     assert (await running).status == "cancelled"
 
 
-async def test_runs_from_several_threads_and_loops_are_independent(guest):
+async def test_runs_from_several_threads_and_loops_are_independent(sandbox):
     async def some(base):
-        async with Sandbox() as sandbox:
-            responses = await asyncio.gather(*(sandbox.run(f"print({base}); 12 // {n}") for n in range(12)))
+        async with Sandbox() as own:
+            responses = await asyncio.gather(
+                *((own, sandbox)[n % 2].run(f"print({base}); 12 // {n}") for n in range(12))
+            )
         return [(response.stdout, response.result or response.error.type) for response in responses]
 
     results = await asyncio.gather(*(asyncio.to_thread(asyncio.run, some(base)) for base in range(3)))

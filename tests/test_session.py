@@ -123,8 +123,8 @@ async def test_a_hundred_kernels_come_up_at_once(session):
     kernels = [Kernel(session._host.kernel_template, {"env": {}, "cwd": "/"}) for _ in range(100)]
     try:
         await asyncio.gather(*(kernel.launch() for kernel in kernels))
-        cells = await asyncio.gather(*(kernel.execute("import os; os.getpid()") for kernel in kernels))
-        assert len({int(cell.text) for cell in cells}) == 100
+        cells = await asyncio.gather(*(kernel.execute("get_ipython().kernel.ident") for kernel in kernels))
+        assert len({cell.text for cell in cells}) == 100
     finally:
         await asyncio.gather(*(kernel.close() for kernel in kernels))
 

@@ -1,5 +1,6 @@
 """An agent's `context` as bytes, so that the host can keep and hand it on without understanding it."""
 
+import codecs
 import pickle
 import sys
 from collections.abc import Iterator
@@ -18,18 +19,21 @@ def is_dataframe(value: Any) -> bool:
     return pandas is not None and isinstance(value, pandas.DataFrame | pandas.Series)
 
 
-def from_bytes(data: bytes) -> str | bytes:
-    """A file as a context: its text, with line ends untouched, or its bytes if it is not UTF-8."""
+def from_file(data: bytes, name: object) -> str | bytes:
+    """A file as a context: its text, with line ends untouched, or its bytes if it is binary."""
     try:
         return data.decode("utf-8-sig")
     except UnicodeDecodeError:
-        return data
+        if b"\0" in data and not data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            return data
+        # As bytes, text in another encoding would give quietly wrong counts and matches.
+        raise ValueError(f"{name} is not UTF-8 text; save it as UTF-8, or pass its bytes or decoded text") from None
 
 
 def pieces(value: Any) -> Iterator[dict[str, Any]]:
     """The payloads of `context.put`. In pieces, no process holds a second copy of a large text."""
     if isinstance(value, Path):
-        value = from_bytes(value.read_bytes())
+        value = from_file(value.read_bytes(), value)
     kind, whole = _encode(value)
     facts = {"kind": kind, "description": describe(value)}
     for at in range(0, len(whole) or 1, PIECE):

@@ -147,7 +147,7 @@ class Rlm(types.ModuleType):
         if context is None:
             return {}
         if isinstance(context, Path):
-            context = contexts.from_bytes(context.read_bytes())
+            context = contexts.from_file(context.read_bytes(), context)
         if isinstance(context, str | bytes):
             if len(context) <= _INLINE_BYTES:
                 return {"context": context}

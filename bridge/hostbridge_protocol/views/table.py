@@ -31,7 +31,7 @@ def summary(entry: dict[str, Any]) -> str:
 def table_bundle(types: dict[str, dict[str, Any]], status: dict[str, Any]) -> Bundle:
     model = f"Model: {status['model'] or 'none set'} · runtime: {status['runtime']}"
     budget = ", ".join(f"{limit:,} {name}" for name, limit in status["budget"].items() if limit is not None)
-    usage = f"{usage_text(status['usage'])} of {budget}"
+    usage = f"{usage_text(status['usage'])} (budget: {budget})"
     skills = [f"{skill['name']}: {one_line(skill['description'], 120)}" for skill in status["skills"]]
     lines = [model, f"Used: {usage}", *(signature_text(name, entry) for name, entry in types.items())]
     families = [(family, list(names)) for family, names in itertools.groupby(types, lambda name: name.split(".")[0])]

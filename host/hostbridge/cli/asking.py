@@ -57,10 +57,7 @@ def ask(
     for key, value in agents.items():
         put(settings, f"agents.{key}", value)
     with brief_errors():
-        named = {
-            str(file): contexts.from_bytes(sys.stdin.buffer.read() if str(file) == "-" else file.read_bytes())
-            for file in files
-        }
+        named = {str(file): _read_context(file) for file in files}
         context = named if len(named) > 1 else next(iter(named.values()), None)
         output_schema = schema and _read_json(schema)
         drive(
@@ -93,6 +90,10 @@ def drive(work: Callable[[Session], Awaitable[Any]], **keywords: Any) -> None:
     except asyncio.CancelledError:
         raise click.Abort from None
     echo(answer if isinstance(answer, str) else values.printable(answer))
+
+
+def _read_context(file: Path) -> str | bytes:
+    return contexts.from_file(sys.stdin.buffer.read() if str(file) == "-" else file.read_bytes(), file)
 
 
 def _read_json(file: Path) -> Any:

@@ -1,8 +1,9 @@
 """`Sandbox`: sandboxed Runs from Python, with no kernel or session."""
 
-from collections.abc import AsyncIterable, Iterable, Sequence
+import asyncio
+from collections.abc import AsyncIterable, Awaitable, Coroutine, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from hostbridge_protocol.client import answers
 from hostbridge_protocol.runs import RunResponse
@@ -18,12 +19,14 @@ from ..table import build_table
 from .backend import OnOutput
 from .service import Caller, Sandboxes
 
+T = TypeVar("T")
+
 
 class Sandbox:
     """Runs untrusted Python, each time in a fresh guest that can call `handlers` and nothing else.
 
-    The keywords are those of the `[sandbox]` configuration; no file or variable is read. A Sandbox
-    belongs to the event loop that enters it.
+    The keywords are those of the `[sandbox]` configuration; no file or variable is read. Other threads
+    and loops may use a Sandbox too, for as long as the loop that entered it keeps running.
     """
 
     def __init__(
@@ -45,10 +48,11 @@ class Sandbox:
         """The sandbox of a running host, which that host closes."""
         sandbox = cls.__new__(cls)
         sandbox.config, sandbox._service, sandbox._broker = service.config, service, broker
+        sandbox._loop = asyncio.get_running_loop()
         return sandbox
 
     async def __aenter__(self) -> Self:
-        self._schemas = SchemaChecker()
+        self._schemas, self._loop = SchemaChecker(), asyncio.get_running_loop()
         self._service = Sandboxes(self.config, self._schemas)
         return self
 
@@ -81,19 +85,26 @@ class Sandbox:
             "run_id": run_id,
             "image": image,
         }
-        return await self._open().run(request, Caller(self._broker, on_output=on_output, on_step=show_step), source)
+        caller = Caller(self._broker, on_output=on_output, on_step=show_step)
+        return await self._at_home(self._open().run(request, caller, source))
 
     async def submit(self, request: bytes | dict[str, Any]) -> RunResponse:
         """Run a whole request that came from elsewhere, as a dict or as undecoded JSON."""
-        return await self._open().run(request, Caller(self._broker, on_step=show_step))
+        return await self._at_home(self._open().run(request, Caller(self._broker, on_step=show_step)))
 
     async def prepare(self, setup_code: str, *, inputs: Any = None) -> "Image":
         """Run `setup_code` once, with no grants, and keep the state that it leaves. HostError if it fails."""
-        return Image(await self._open().prepare(setup_code, inputs, Caller(self._broker, on_step=show_step)), self)
+        preparing = self._open().prepare(setup_code, inputs, Caller(self._broker, on_step=show_step))
+        return Image(await self._at_home(preparing), self)
 
     def cancel(self, run_id: str | None = None) -> int:
         """End the Runs of that id, or all, with the status `cancelled`. Returns how many there were."""
         return self._open().cancel(run_id)
+
+    def _at_home(self, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
+        if asyncio.get_running_loop() is self._loop:
+            return work
+        return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
 
     def _open(self) -> Sandboxes:
         if self._service is None:

@@ -245,10 +245,13 @@ class Run:
             if broker:
                 broker.cancel_all()
                 response.effects = broker.effects
-            await self._close_guest()
-            self._evidence.note("closed", cleanup=response.cleanup)
-            await self._dispose_of_workspace()
-            self._collect_evidence()
+            try:
+                await self._close_guest()
+                self._evidence.note("closed", cleanup=response.cleanup)
+                await self._export()
+            finally:  # even if the caller is cancelled just now
+                await self._release_workspace()
+                self._collect_evidence()
 
     async def _close_guest(self) -> None:
         if self._guest is None:
@@ -259,7 +262,7 @@ class Run:
             self._end(HostError(f"cannot close the guest: {error}", "cleanup_failed"))
         self.response.execution_ref = {"attempt": self._attempt, **self._guest.evidence}
 
-    async def _dispose_of_workspace(self) -> None:
+    async def _export(self) -> None:
         workspace, response = self._workspace, self.response
         if workspace is None:
             return
@@ -278,11 +281,13 @@ class Run:
             self._end(error)
         except (OSError, ValueError) as error:
             self._end(HostError(f"cannot publish the workspace: {error}", "publish_failed"))
-        finally:
-            try:
-                await to_the_end(workspace.release)
-            except HostError as error:
-                self._end(error)
+
+    async def _release_workspace(self) -> None:
+        try:
+            if self._workspace:
+                await to_the_end(self._workspace.release)
+        except HostError as error:
+            self._end(error)
 
     def _collect_evidence(self) -> None:
         response, evidence = self.response, self._evidence
