@@ -1,6 +1,7 @@
 """The entry point of the `hostbridge` command."""
 
 import gc
+import os
 import sys
 
 
@@ -10,6 +11,7 @@ def main() -> None:
 
         # The worker verifies and loads the guest on another core while this process does its imports.
         spawning.spawn_early(recipes.guests())
+        os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")  # looking for them takes 20 ms
     gc.set_threshold(100_000)  # imports make many objects and little garbage
     from .cli import commands
 

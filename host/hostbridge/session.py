@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Self
 
-from hostbridge_protocol.client import answers
+from hostbridge_protocol import answers
 from hostbridge_protocol.envelopes import CellRef
 from hostbridge_protocol.environment import without_keys
 from hostbridge_protocol.errors import HostError

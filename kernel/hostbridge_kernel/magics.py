@@ -8,8 +8,8 @@ from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
 from IPython.core.magic_arguments import argument, magic_arguments, parse_argstring
 from IPython.display import display
 
-from hostbridge_protocol import contexts
-from hostbridge_protocol.client import CellApi, answers
+from hostbridge_protocol import answers, contexts
+from hostbridge_protocol.client import CellApi
 from hostbridge_protocol.envelopes import Envelope
 from hostbridge_protocol.errors import HostError, describe
 from hostbridge_protocol.runs import RunResponse

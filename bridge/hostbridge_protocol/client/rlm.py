@@ -6,9 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from .. import contexts, values
+from .. import answers, contexts, values
 from ..errors import HostError
-from . import answers
 from .requests import Client
 
 _INLINE_BYTES = 1 << 16

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterable, Awaitable, Coroutine, Iterable, Seque
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
-from hostbridge_protocol.client import answers
+from hostbridge_protocol import answers
 from hostbridge_protocol.runs import RunResponse
 
 from ..approval import Approvals, Approver

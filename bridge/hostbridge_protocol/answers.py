@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from .. import envelopes, values
-from ..errors import HostError
+from . import envelopes, values
+from .errors import HostError
 
 
 def json_schema(output_schema: Any) -> Any:
