@@ -32,7 +32,7 @@ async def confined_children(in_a_row):
 
     async with Session(model=ScriptedModel([Code("finish(41 + 1)")]), kernel=False) as session:
         while True:
-            yield await timed(lambda: session.ask("Go."), 5, 0 if in_a_row else 0.3)
+            yield await timed(lambda: session.ask("Go."), *((30, 0) if in_a_row else (5, 0.3)))
 
 
 async def command(*arguments):

@@ -28,6 +28,7 @@ class Channel:
         self._on_message = on_message
         self._loop = asyncio.get_running_loop()
         self._draining_soon = False
+        self._outbox: list[list[bytes]] = []
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.SUB if name == "iopub" else zmq.DEALER)
         sock: Any = self._socket
         # No limit on what we send, which would drop replies. The limit on what we receive stays:
@@ -50,11 +51,24 @@ class Channel:
         self._drain_soon()
 
     def send(self, msg_type: str, content: bytes, buffers: Sequence[bytes] = (), msg_id: str | None = None) -> None:
-        if self._fd >= 0:
-            framing.send_frames(self._send, self.framer.frame(msg_type, content, buffers, msg_id=msg_id))
-            self._drain_soon()  # the descriptor is edge-triggered, and a send can consume the edge
+        """The first message of a turn of the loop leaves at once. The rest leave together, and wake the kernel once."""
+        self._outbox.append(self.framer.frame(msg_type, content, buffers, msg_id=msg_id))
+        if not self._draining_soon:
+            self._flush()
+        self._drain_soon()
 
     def drain(self) -> None:
+        self._flush()
+        self._receive()
+        self._flush()
+
+    def _flush(self) -> None:
+        outbox, self._outbox = self._outbox, []
+        for frames in outbox if self._fd >= 0 else ():
+            framing.send_frames(self._send, frames)
+
+    def _receive(self) -> None:
+        """Runs after every send: the descriptor is edge-triggered, and a send can consume the edge."""
         self._draining_soon = False
         for _ in range(_MESSAGES_PER_TURN):
             if self._fd < 0:
@@ -68,6 +82,7 @@ class Channel:
         self._drain_soon()
 
     def close(self, linger: bool = False) -> None:
+        self._flush()
         if self._fd >= 0:
             self._loop.remove_reader(self._fd)
             self._fd = -1

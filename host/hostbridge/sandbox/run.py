@@ -31,7 +31,15 @@ if TYPE_CHECKING:
     from .workspace import Workspace
 
 # A Run is not the agent that started it, and cannot start Runs of its own.
-_NEVER_GRANTED = ("sandbox.*", "agent.*", "context.read", "host.reload", "host.status", "mcp.begin_login")
+_NEVER_GRANTED = (
+    "sandbox.*",
+    "agent.*",
+    "context.read",
+    "host.reload",
+    "host.status",
+    "mcp.begin_login",
+    "refine.rollback",
+)
 _EXTRA_RECEIPTS = 1000  # refusals that a guest may collect past its budget before it is ended
 _STATUS: dict[str, Status] = {
     "invalid_request": "rejected",
