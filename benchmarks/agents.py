@@ -74,11 +74,16 @@ async def rlms_children(count, size=5):
         agent = RLM("openai", backend(), environment="ipython", environment_kwargs={"kernel_mode": "subprocess"})
         assert str(agent.completion(context).response) == str(size)
 
+    stderr = os.fdopen(os.dup(2), "w")
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # each of its kernels warns about TCP
     async with scripted_model():
-        with ThreadPoolExecutor(count) as threads:
-            while True:
-                yield await timed(lambda: list(threads.map(child, range(count))))
+        for _ in range(5):  # with many kernels starting at once, one sometimes fails; that round does not count
+            try:
+                with ThreadPoolExecutor(count) as threads:
+                    while True:
+                        yield await timed(lambda: list(threads.map(child, range(count))))
+            except Exception as error:
+                print(f"rlms failed, and repeats the round: {error!r}", file=stderr, flush=True)
 
 
 async def rlms_calls(count, in_flight):

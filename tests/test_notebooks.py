@@ -54,7 +54,7 @@ async def test_a_whole_example_in_the_docs_prints_what_it_says(tmp_path, code):
     process = await spawn("-c", code, cwd=tmp_path)
     out, err = await process.communicate()
     assert process.returncode == 0, err.decode()
-    assert out.decode().splitlines() == re.findall(r"#> (.*)", code)
+    assert out.decode().splitlines() == re.findall(r"# prints: (.*)", code)
 
 
 async def test_the_readmes_cells_run(open_session, tmp_path):
