@@ -77,7 +77,7 @@ async def rlms_children(count, size=5):
     stderr = os.fdopen(os.dup(2), "w")
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # each of its kernels warns about TCP
     async with scripted_model():
-        for _ in range(5):  # with many kernels starting at once, one sometimes fails; that round does not count
+        for _ in range(20):  # with many kernels starting at once, one often fails; that round is not timed
             try:
                 with ThreadPoolExecutor(count) as threads:
                     while True:
