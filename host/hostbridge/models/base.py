@@ -35,6 +35,7 @@ class Message:
     ran: bool = False  # a `tool` message whose cell was started
     final: bool = False
     truncated: bool = False
+    interim: bool = False  # the model only remarked on its work, or paused: this is not its answer
     native: Any = None  # the provider's own form of a reply, kept where it must be sent back unchanged
 
     def to_dict(self) -> dict[str, Any]:
