@@ -32,6 +32,7 @@ class AgentsConfig(Section):
     max_turns: Positive = 30
     cell_timeout_s: Amount = 300
     memory_mb: Positive = 2048
+    scratch_mb: Positive = 1024
     max_model_calls_in_flight: Positive = 64
     max_output_chars: Positive = 8000
     read: list[Location] = []
