@@ -94,13 +94,53 @@ async def test_files_processes_and_sockets_outside_are_denied(shared_tree, tmp_p
     assert (tmp_path / "file").read_text() == "private"
 
 
+async def test_no_program_changes_the_mode_or_times_of_a_file_outside(open_session, tmp_path):
+    (file := tmp_path / "readable").touch()
+    before = file.stat()
+    session = await open_session(model=obedient(), agents={"read": [file]}, kernel=False)
+    attempts = {
+        "chmod": f"subprocess.run(['chmod', '777', '{file}'])",
+        "touch": f"subprocess.run(['touch', '-d', '2001-01-01', '{file}'])",
+        "fchmod": f"os.chmod(os.open('{file}', os.O_RDONLY), 0o777)",
+        "futimens": f"os.utime(os.open('{file}', os.O_RDONLY), (1, 1))",
+    }
+    await allowed(session, attempts)
+    assert file.stat().st_mode == before.st_mode
+    assert file.stat().st_ctime_ns == before.st_ctime_ns
+
+
+async def test_files_are_copied_touched_and_unpacked(shared_tree):
+    task = """
+import os, pathlib, shutil, subprocess, tempfile
+os.mkdir('a'); pathlib.Path('a/touched').touch()
+with tempfile.TemporaryDirectory() as folder, tempfile.NamedTemporaryFile() as file:
+    shutil.copy(file.name, 'a/copy'); shutil.copy2(file.name, 'a/copy2')
+shutil.copytree('a', 'b')
+shutil.unpack_archive(shutil.make_archive('b', 'gztar', 'b'), 'c')
+subprocess.run('touch c/shell && cp -p c/copy c/cp && mkdir d && tar c -C c . | tar x -C d', shell=True, check=True)
+finish(sorted(os.listdir('d')))
+"""
+    assert await shared_tree.ask(task) == ["copy", "copy2", "cp", "shell", "touched"]
+
+
+async def test_the_shortcomings_are_exactly_what_fails(shared_tree):
+    attempts = {
+        "chmod": "open('f', 'w'); os.chmod('f', 0o700); os.stat('f').st_mode & 0o100 or int('no effect')",
+        "multiprocessing": "import multiprocessing; multiprocessing.get_context('fork').Pool(1).apply(abs, [1])",
+        "unix_sockets": "s = socket.create_server('own', family=socket.AF_UNIX); socket.socket(s.family).connect('own')",
+        "signals": "subprocess.Popen(['sleep', '5']).kill()",
+    }
+    works = await allowed(shared_tree, attempts)
+    assert confinement.shortcomings(network=False) == [key for key in attempts if key not in works]
+
+
 @pytest.mark.parametrize("abi", [3, 6])
 async def test_an_older_linux_without_user_namespaces_denies_the_same(tmp_path, listeners, abi):
     script = f"""
 import json, pathlib, sys
 from hostbridge.processes import confinement, linux
 linux.landlock_abi = lambda: {abi}
-linux._remount_read_only = lambda writable: False
+linux.has_namespaces = lambda: False
 context = json.load(sys.stdin)
 confinement.confine(confinement.make_policy([], [], False, 512, [], [])._asdict(), pathlib.Path(sys.argv[1]))
 {ATTEMPTS}
@@ -138,18 +178,16 @@ async def test_nothing_of_the_hosts_environment_is_there(open_session, monkeypat
     )
 
 
-async def test_numpy_pandas_matplotlib_and_multiprocessing_work(shared_tree):
+async def test_numpy_pandas_and_matplotlib_work(shared_tree):
     task = """
-import multiprocessing, shutil
+import shutil
 import matplotlib.pyplot as plt, numpy, pandas
 frame = pandas.DataFrame({'x': numpy.linalg.solve(numpy.eye(2), [1, 2])})
 frame.plot(); plt.savefig('plot.png'); plt.show(); shutil.copy('plot.png', 'copy.png')
-with multiprocessing.get_context('fork').Pool(2) as pool:
-    sizes = pool.map(abs, [-1, -2])
 !echo from the shell
-finish([float(frame.x.sum()), sizes])
+finish(float(frame.x.sum()))
 """
-    assert await value(shared_tree, f"child = await rlm.run({task!r}); await child.result()") == [3.0, [1, 2]]
+    assert await value(shared_tree, f"child = await rlm.run({task!r}); await child.result()") == 3.0
     assert '<img src="data:image/png' in (await shared_tree.execute("child")).outputs[0]["data"]["text/html"]
 
 

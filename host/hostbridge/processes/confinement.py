@@ -44,6 +44,21 @@ def why_not() -> str | None:
     return linux.why_not()
 
 
+def shortcomings(network: bool) -> list[str]:
+    """What a confined kernel cannot do on this machine, though it can on the newest Linux. Only the first call is slow.
+
+    chmod: changes of a file's mode, owner or times succeed, but have no effect.
+    multiprocessing: its locks fail, and with them its queues and pools.
+    unix_sockets: it cannot connect to a Unix socket, even one of its own.
+    signals: it cannot signal its subprocesses, so a timeout cannot end one.
+    """
+    if why_not():
+        return []
+    from . import linux
+
+    return linux.shortcomings(network)
+
+
 def confine(policy: dict[str, Any], scratch: Path, sockets: Path | None = None) -> None:
     """In a fresh single-threaded fork: give up everything but the policy and `scratch`, for good."""
     from . import linux
@@ -68,6 +83,7 @@ def confine(policy: dict[str, Any], scratch: Path, sockets: Path | None = None) 
 def preload() -> None:
     """In a template: do once what every fork would otherwise do."""
     if why_not() is None:
+        shortcomings(network=False)
         _always_readable()
         _temp_folders()
 

@@ -9,14 +9,18 @@ import resource
 import socket
 import stat
 import struct
+import subprocess
+import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from . import system
+from . import namespaces, system
+from .namespaces import check
 from .system import libc
 
 # These numbers are the same on every architecture.
-_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF, _MOUNT_SETATTR = 444, 445, 446, 442
+_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
 _OLDEST_ABI = 3  # Linux 6.2; before it, Landlock lets any file be truncated
 _SCOPES_ABI = 6
 _UNIX_PATHS_ABI = 9
@@ -37,10 +41,9 @@ _ALWAYS_DENIED = """
     shmget shmat shmctl msgget msgsnd msgrcv msgctl semget semop semtimedop semctl mq_open mq_unlink syslog
     ioprio_set migrate_pages move_pages memfd_create memfd_secret
 """
-_METADATA = """
-    chmod fchmod fchmodat fchmodat2 chown fchown lchown fchownat utime utimes futimesat utimensat setxattr
-    lsetxattr fsetxattr setxattrat removexattr lremovexattr fremovexattr removexattrat file_setattr
-"""
+_MODES_AND_OWNERS = "chmod fchmod fchmodat fchmodat2 chown fchown lchown fchownat"
+_ATTRIBUTES = "setxattr lsetxattr fsetxattr setxattrat removexattr lremovexattr fremovexattr removexattrat file_setattr"
+_METADATA_EVENTS = frozenset({"os.chmod", "os.chown", "os.utime"})
 _NEWER_THAN_LIBSECCOMP = {"fchmodat2": 452, "setxattrat": 463, "removexattrat": 466, "file_setattr": 469}
 _SIGNALS = "tkill rt_sigqueueinfo rt_tgsigqueueinfo pidfd_send_signal"
 
@@ -66,6 +69,24 @@ def why_not() -> str | None:
     return None
 
 
+@functools.cache
+def has_namespaces() -> bool:
+    """Tried in a process of its own: Ubuntu lets one enter a user namespace, where it is then nobody for good."""
+    trial = [sys.executable, "-I", "-S", namespaces.__file__]
+    return subprocess.run(trial, stdin=subprocess.DEVNULL, capture_output=True).returncode == 0
+
+
+def shortcomings(network: bool) -> list[str]:
+    abi = landlock_abi()
+    lacks = {
+        "chmod": not has_namespaces(),
+        "multiprocessing": not has_namespaces(),
+        "unix_sockets": abi < _UNIX_PATHS_ABI and not network,
+        "signals": abi < _SCOPES_ABI,
+    }
+    return [key for key, lacking in lacks.items() if lacking]
+
+
 def confine(
     read: Sequence[str],
     list_only: Sequence[str],
@@ -76,7 +97,7 @@ def confine(
 ) -> None:
     abi = landlock_abi()
     _libseccomp()
-    read_only_mounts = _remount_read_only([*write, *([str(sockets)] if sockets else [])])
+    read_only_mounts = _enter_namespaces([*write, *([str(sockets)] if sockets else [])])
     rules = dict.fromkeys(list_only, _READ_DIR) | dict.fromkeys([*read, "/proc/self"], _READ)
     rules |= dict.fromkeys([*write, *["/dev/shm"] * read_only_mounts], _ALL & ~_MAKE_DEVICES)
     rules |= dict.fromkeys(["/dev/null", "/dev/zero"], _READ_FILE | _WRITE_FILE | _TRUNCATE)
@@ -85,59 +106,54 @@ def confine(
         rules[str(sockets)] = _READ | _MAKE_SOCKET
     system.lower_limit(resource.RLIMIT_DATA, memory)
     system.lower_limit(resource.RLIMIT_CORE, 0)
-    _check(libc.prctl(38, 1, 0, 0, 0))  # PR_SET_NO_NEW_PRIVS
+    check(libc.prctl(38, 1, 0, 0, 0))  # PR_SET_NO_NEW_PRIVS
     _landlock(abi, rules)
-    _check(libc.capset(struct.pack("Ii", 0x20080522, 0), bytes(24)))  # root keeps none of its powers
+    check(libc.capset(struct.pack("Ii", 0x20080522, 0), bytes(24)))  # root keeps none of its powers
     _seccomp(abi, network, read_only_mounts)
+    if not read_only_mounts:
+        _report_futile_changes(write)
     system.die_with_parent()  # a change of credentials clears this
 
 
-def _check(result: int) -> int:
-    if result < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return result
-
-
-def _remount_read_only(writable: Sequence[str]) -> bool:
-    """Landlock does not guard a file's mode or times; a read-only mount does. Not every system allows one."""
-
-    def set_read_only(path: str, on: bool) -> None:
-        attributes = struct.pack("4Q", on, not on, 0, 0)
-        _check(libc.syscall(_MOUNT_SETATTR, -100, os.fsencode(path), 0x8000 * on, attributes, ctypes.c_size_t(32)))
-
-    uid, gid = os.geteuid(), os.getegid()
-    try:
-        _check(libc.unshare(0x10000000 | 0x00020000))  # a user and a mount namespace
-        for name, text in (
-            ("setgroups", "deny"),
-            ("uid_map", f"{uid} {uid} 1"),
-            ("gid_map", f"{gid} {gid} 1"),
-        ):
-            Path("/proc/self", name).write_text(text)
-        for path in map(os.fsencode, writable):
-            _check(libc.mount(path, path, None, ctypes.c_ulong(0x1000 | 0x4000), None))  # bind, recursively
-        set_read_only("/", True)
-    except OSError:
+def _enter_namespaces(writable: list[str]) -> bool:
+    if not has_namespaces():
         return False
-    for folder in writable:
-        set_read_only(folder, False)
-    # multiprocessing keeps its semaphores here, so the process gets one of its own.
-    _check(libc.mount(b"tmpfs", b"/dev/shm", b"tmpfs", ctypes.c_ulong(0), b"size=256m"))
+    try:
+        namespaces.enter(writable)
+    except OSError as error:
+        if error.errno != errno.ENOSPC:  # the system's quota of namespaces is used up, and nothing has changed
+            raise
+        return False
     return True
+
+
+def _report_futile_changes(writable: Sequence[str]) -> None:
+    """The filter ignores a change of mode, owner or times anywhere. Python code still gets the errors that are due."""
+    folders = tuple(os.path.join(os.path.realpath(folder), "") for folder in writable)
+
+    def audit(event: str, arguments: tuple[Any, ...]) -> None:
+        if event in _METADATA_EVENTS and not isinstance(arguments[0], int) and arguments[-1] in (None, -1):
+            path = os.fsdecode(arguments[0])
+            os.lstat(path)
+            place = os.path.dirname(path) if os.path.islink(path) else path
+            if not os.path.join(os.path.realpath(place), "").startswith(folders):
+                raise PermissionError(errno.EPERM, os.strerror(errno.EPERM), path)
+
+    sys.addaudithook(audit)
 
 
 def _landlock(abi: int, rules: dict[str, int]) -> None:
     handled = _ALL | (_RESOLVE_UNIX if abi >= _UNIX_PATHS_ABI else 0)
     attributes = struct.pack("3Q", handled, 0, _ABSTRACT_SOCKETS_AND_SIGNALS if abi >= _SCOPES_ABI else 0)
-    ruleset = _check(libc.syscall(_CREATE_RULESET, attributes, ctypes.c_size_t(len(attributes)), 0))
+    ruleset = check(libc.syscall(_CREATE_RULESET, attributes, ctypes.c_size_t(len(attributes)), 0))
     for path, access in rules.items():
         with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
             fd = os.open(path, os.O_PATH)
             allowed = access if stat.S_ISDIR(os.fstat(fd).st_mode) else access & _ON_FILES
             if allowed:
-                _check(libc.syscall(_ADD_RULE, ruleset, 1, struct.pack("=Qi", allowed, fd), 0))
+                check(libc.syscall(_ADD_RULE, ruleset, 1, struct.pack("=Qi", allowed, fd), 0))
             os.close(fd)
-    _check(libc.syscall(_RESTRICT_SELF, ruleset, 0))
+    check(libc.syscall(_RESTRICT_SELF, ruleset, 0))
     os.close(ruleset)
 
 
@@ -170,7 +186,16 @@ def _seccomp(abi: int, network: bool, read_only_mounts: bool) -> None:
             code=errno.EOPNOTSUPP if family == socket.AF_NETLINK else errno.EPERM,
         )
     if not read_only_mounts:
-        deny(_METADATA)
+        # Nothing here can tell the scratch folder from the rest. Copying and unpacking set modes and times in
+        # passing, so those calls succeed and do nothing, as on a file system that keeps neither.
+        deny(_MODES_AND_OWNERS, code=0)
+        path, times = 1, 2
+        deny("utimensat", (path, _EQUAL, 0, 0), code=0)
+        deny("utimensat", (path, _NOT_EQUAL, 0, 0), (times, _NOT_EQUAL, 0, 0), code=0)
+        # `Path.touch` takes the success of this form to mean that the file exists.
+        deny("utimensat", (path, _NOT_EQUAL, 0, 0), (times, _EQUAL, 0, 0))
+        deny("utime utimes futimesat")
+        deny(_ATTRIBUTES, code=errno.EOPNOTSUPP)
     if abi < _UNIX_PATHS_ABI:
         # Landlock cannot tell one Unix socket from another here, so the process may connect to none.
         for kind in (socket.SOCK_DGRAM, socket.SOCK_RAW):
