@@ -26,7 +26,8 @@ class Section(BaseModel):
 
 class AgentsConfig(Section):
     runtime: RuntimeName | None = None  # kernel where the system can confine one, else sandbox
-    action: Literal["tool", "fence"] | None = None  # tool, but fence for a local model
+    action: Literal["tool", "fence"] | None = None  # tool, but fence with the short prompt
+    prompt: Literal["full", "short"] | None = None  # full, but short for a local model or a small context window
     max_depth: Count = 2
     max_live: Positive = 64
     max_turns: Positive = 30
