@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from hostbridge_protocol.platforms import require_posix
+
 if TYPE_CHECKING:
     from hostbridge_protocol.errors import HostError as HostError
     from hostbridge_protocol.runs import Receipt as Receipt
@@ -16,6 +18,8 @@ if TYPE_CHECKING:
     from .sandbox.capsule import Capsule as Capsule
     from .session import Session as Session
     from .table import handler as handler
+
+require_posix()
 
 # Loaded on first use: workers and the CLI import this package too, and need few of these.
 _HOMES = {

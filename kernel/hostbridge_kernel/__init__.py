@@ -1,1 +1,5 @@
 """The Jupyter kernel whose cells can ask a host for whatever needs authority."""
+
+from hostbridge_protocol.platforms import require_posix
+
+require_posix()
