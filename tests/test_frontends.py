@@ -9,11 +9,12 @@ import nbformat
 import papermill
 import pexpect
 import pytest
-from jupyter_client.manager import start_new_async_kernel
+import zmq
+from jupyter_client.manager import AsyncKernelManager, start_new_async_kernel
 from nbclient import NotebookClient
 from nbformat import v4
 
-from support import TOOLS, descendants, is_gone, spawn, until
+from support import TOOLS, cli, descendants, is_gone, spawn, until
 
 CELLS = [
     "print(await host.slow.read(0.5, 'slow'))",
@@ -169,3 +170,23 @@ async def test_widgets_pip_and_the_debugger_work_as_in_ipykernel(frontend):
     request = {"seq": 1, "type": "request", "command": "initialize", "arguments": {"adapterID": "test"}}
     client.control_channel.send(client.session.msg("debug_request", request))
     assert (await client.get_control_msg(timeout=60))["content"]["success"]
+
+
+@pytest.mark.parametrize("name", ["hostbridge", "registered"])
+async def test_requests_are_answered_when_encryption_is_required(name, tmp_path, monkeypatch):
+    if name == "registered":
+        await cli("install", "--prefix", tmp_path, "--name", name)
+        monkeypatch.setenv("JUPYTER_PATH", str(tmp_path / "share" / "jupyter"))
+    manager = AsyncKernelManager(kernel_name=name, transport_encryption="required")
+    await manager.start_kernel()
+    client = manager.client()
+    try:
+        client.start_channels()
+        await client.wait_for_ready(60)
+        frontend = Frontend(manager, client)
+        assert await frontend.run("get_ipython().kernel.control_stream.socket.mechanism") == str(int(zmq.CURVE))
+        assert await frontend.run("len(await host.echo(value=bytes(2_000_000)))") == "2000000"
+        assert await frontend.run("await host.mail.send(to='a@example.org')", answer="y") == "'sent'"
+    finally:
+        client.stop_channels()
+        await manager.shutdown_kernel(now=True)
