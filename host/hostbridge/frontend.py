@@ -22,6 +22,7 @@ from .host import Host
 from .kernels.approvals import KernelApprover
 from .kernels.bridge import Bridge
 from .processes.streams import PacketStream
+from .secrets import redact
 
 
 class _Misconfigured:
@@ -29,7 +30,7 @@ class _Misconfigured:
 
     def __init__(self, error: ConfigError) -> None:
         self._reply = values.pack(
-            envelopes.failure(HostError(f"{error}. Fix it and restart the kernel", "config_error"))
+            envelopes.failure(HostError(f"{redact(str(error))}. Fix it and restart the kernel", "config_error"))
         )
 
     def submit(self, call_id: str, data: Envelope, send: Send) -> None:
@@ -53,7 +54,7 @@ async def serve(lifeline: socket.socket) -> None:
             port, greeting = host.broker, host.greeting()
             approver.broker = host.broker
         except ConfigError as error:
-            logging.getLogger("hostbridge").error("%s", error)
+            logging.getLogger("hostbridge").error("%s", redact(str(error)))
             port, greeting = _Misconfigured(error), {}
         if (details := await heard.get()) is None:
             return

@@ -12,6 +12,8 @@ import click
 from hostbridge_protocol.errors import HostError
 from hostbridge_protocol.text import plain
 
+from ..secrets import redact
+
 F = TypeVar("F", bound=Callable[..., Any])
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 PATH = click.Path(path_type=Path)
@@ -57,7 +59,7 @@ def brief_errors() -> Iterator[None]:
     except BrokenPipeError:
         raise  # click ends quietly on this one
     except (HostError, ValueError, OSError) as error:
-        raise click.ClickException(plain(str(error))) from None
+        raise click.ClickException(plain(redact(str(error)))) from None
 
 
 def echo(text: str, **options: Any) -> None:

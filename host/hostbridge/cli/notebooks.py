@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 import sys
 from pathlib import Path
 from typing import Any
@@ -61,7 +62,11 @@ def _save(document: Any, output: Path) -> None:
     """Whole or not at all, since it may be the notebook itself."""
     draft = output.with_name(f".{output.name}.{os.getpid()}")
     try:
+        if output.exists():  # a private notebook stays private
+            draft.touch(0o600)
         draft.write_text(nbformat.writes(document) + "\n", "utf-8", errors="backslashreplace")
+        if output.exists():
+            shutil.copymode(output, draft)
         draft.replace(output)
     finally:
         draft.unlink(missing_ok=True)

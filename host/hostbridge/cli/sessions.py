@@ -80,7 +80,7 @@ def export_session(session_id: str, output: Path | None, html: bool) -> None:
         session_id = history.find(session_id)
         if html:
             written = [output or Path(f"{session_id}.html")]
-            written[0].write_text(page.render(history, session_id), "utf-8")
+            export.write_private(written[0], page.render(history, session_id))
         else:
             written = export.notebooks(history, session_id, output or Path(session_id))
     echo("\n".join(map(str, written)))

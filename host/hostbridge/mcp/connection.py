@@ -142,7 +142,7 @@ class Connection:
         if isinstance(error, LoginNeededError) or (self.login and not self.login.has_tokens):
             return f'the MCP server {self.name} needs a login: await host.mcp.begin_login(server="{self.name}")'
         text = describe(error).replace(self.config.url or "\0", "its URL")
-        return str(self.scrub(f"the MCP server {self.name} failed: {text}"))
+        return redact(self.scrub(f"the MCP server {self.name} failed: {text}"))
 
 
 async def _all_tools(client: Client) -> AsyncIterator[types.Tool]:

@@ -1,7 +1,10 @@
 """A recorded session as text, as JSON, and as one notebook per agent."""
 
+import contextlib
 import itertools
+import os
 import re
+import stat
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +57,7 @@ def everything(history: History, session_id: str) -> Record:
 
 
 def notebooks(history: History, session_id: str, folder: Path) -> list[Path]:
-    folder.mkdir(parents=True, exist_ok=True)
+    folder.mkdir(0o700, parents=True, exist_ok=True)
     documents = {}
     for agent in history.agents(session_id):
         if cells := _cells(history, agent):
@@ -64,8 +67,19 @@ def notebooks(history: History, session_id: str, folder: Path) -> list[Path]:
                 raise FileExistsError(f"{path} exists, and may hold your edits; choose another folder with --output")
             documents[path] = v4.new_notebook(cells=cells, metadata={"kernelspec": _KERNELSPEC})
     for path, document in documents.items():
-        path.write_text(nbformat.writes(document) + "\n", "utf-8", errors="backslashreplace")
+        write_private(path, nbformat.writes(document) + "\n")
     return list(documents)
+
+
+def write_private(path: Path, text: str) -> None:
+    """Only its owner can read the file, as with the store that it is drawn from."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+    with open(descriptor, "w", encoding="utf-8", errors="backslashreplace") as file:
+        mode = os.fstat(descriptor).st_mode
+        if stat.S_ISREG(mode) and mode & 0o077:  # it was there before
+            with contextlib.suppress(PermissionError):  # someone else's, or on a disk that has no modes
+                os.fchmod(descriptor, 0o600)
+        file.write(text)
 
 
 def _cells(history: History, agent: Record) -> list[Any]:
