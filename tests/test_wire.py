@@ -12,6 +12,7 @@ from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.session import Session as JupyterSession
 
 import tools
+from hostbridge import backlog
 from hostbridge.approval import Approvals
 from hostbridge.broker import Broker
 from hostbridge.kernels.bridge import Bridge
@@ -126,6 +127,7 @@ async def test_with_no_host_a_request_is_host_gone():
 async def rogue(short_tmp):
     """The real host's end of the bridge, and a socket of the test's in the kernel's place."""
     socket = zmq.asyncio.Context.instance().socket(zmq.ROUTER)
+    socket.rcvhwm = 1  # so that what the test does not read stays in the host
     socket.bind(f"ipc://{short_tmp}/k-1")
     info = {
         "transport": "ipc",
@@ -135,11 +137,14 @@ async def rogue(short_tmp):
         "signature_scheme": "hmac-sha256",
     }
     table = build_table([tools])
-    bridge = Bridge(info, Broker(table, Plan(table), Approvals(), None), {})
+    ended = []
+    bridge = Bridge(info, Broker(table, Plan(table), Approvals(), None), {}, ended.append)
     identity, *_ = await socket.recv_multipart()
     signer = JupyterSession(key=b"k")
 
     class Rogue:
+        ended_for = ended
+
         async def send(self, frames):
             await socket.send_multipart([identity, *frames])
 
@@ -199,3 +204,29 @@ async def test_malformed_messages_never_take_the_host_down(rogue):
     assert (await rogue.reply())["data"]["code"] == "invalid_arguments"
     await rogue.send(rogue.frames({"comm_id": '"\\', "data": {"type": "math.add", "payload": {"a": 1}}}))
     assert await rogue.reply() == {"comm_id": '"\\', "data": {"status": "ok", "result": 1}}
+
+
+@pytest.mark.parametrize(
+    "request_",
+    [
+        {"type": "pages", "payload": {"count": 40}},
+        {"type": "echo", "payload": {"value": "x" * (1 << 20)}},
+    ],
+    ids=["events", "waiting requests"],
+)
+async def test_a_kernel_that_never_reads_is_ended_at_the_bound(rogue, monkeypatch, request_):
+    monkeypatch.setattr(backlog, "PAUSE_BYTES", 4 << 20)
+    monkeypatch.setattr(backlog, "MAX_BYTES", 16 << 20)
+    for number in range(40):
+        await rogue.send(rogue.frames({"comm_id": str(number), "data": request_}))
+    (reason,) = await until(lambda: rogue.ended_for)
+    assert "more than 16 MiB of replies unread" in reason
+
+
+async def test_one_reply_that_is_larger_than_the_bound_ends_nothing(rogue, monkeypatch):
+    monkeypatch.setattr(backlog, "PAUSE_BYTES", 2 << 20)
+    monkeypatch.setattr(backlog, "MAX_BYTES", 4 << 20)
+    for text in ("a", "b", "x" * (8 << 20), "c"):
+        await rogue.send(rogue.frames({"comm_id": text[0], "data": {"type": "echo", "payload": {"value": text}}}))
+    assert [(await rogue.reply())["comm_id"] for _ in range(4)] == ["a", "b", "x", "c"]
+    assert rogue.ended_for == []

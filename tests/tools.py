@@ -61,6 +61,12 @@ async def count(to: int, ctx: Context) -> str:
     return "counted"
 
 
+@handler("pages", effect="pure")
+async def pages(count: int, ctx: Context) -> None:
+    for _ in range(count):
+        ctx.emit(page=bytes(1 << 20))
+
+
 @handler("fail.unexpectedly")
 def fail_unexpectedly() -> None:
     raise KeyError("boom")

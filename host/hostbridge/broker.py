@@ -23,22 +23,23 @@ from hostbridge_protocol.runs import Receipt
 from hostbridge_protocol.text import clip
 
 from .approval import ApprovalRequest, Approvals
+from .backlog import Backlog
+from .backlog import Send as Send
 from .clock import Clock
 from .context import Context
 from .plan import Plan
 from .secrets import redact
 from .table import Handler
-from .threads import in_thread
+from .threads import ThreadLimit
 
 MAX_IN_FLIGHT = 100_000
 CLOSE_GRACE_S = 5.0
 _REMEMBERED_IDS = 65_536
-_MAX_SYNC_HANDLERS = 64
+_THREADS_OF_A_CALLER = 64
+_THREADS_OF_ALL_AGENTS = 256
 _UNWIND_S = 1.0
 # A handler that never waits is then answered within this turn of the loop.
 _EAGER: dict[str, Any] = {"eager_start": True} if sys.version_info >= (3, 12) else {}
-
-Send = Callable[[str, values.Packed], None]
 
 _log = logging.getLogger("hostbridge")
 
@@ -62,12 +63,14 @@ class Journal(Protocol):
 
 
 class _Call:
-    __slots__ = ("clock", "receipt", "send", "task", "timer", "writes")
+    __slots__ = ("clock", "receipt", "send", "size", "task", "timer", "waits_for", "writes")
 
     def __init__(self, call_id: str, send: Send, clock: Clock) -> None:
         self.receipt = Receipt("", call_id)
         self.send = send
         self.clock = clock
+        self.size = 0
+        self.waits_for: str | None = None
         self.writes = False
         self.task: asyncio.Task[None] | None = None
         self.timer: asyncio.TimerHandle | None = None
@@ -85,6 +88,7 @@ class Broker:
         agent_id: str | None = None,
         run_id: str | None = None,
         clock: Clock | None = None,
+        parent: "Broker | None" = None,
     ) -> None:
         self.table = table
         self.plan = plan
@@ -96,15 +100,20 @@ class Broker:
         self.cell: CellRef | None = None  # the active cell, else the last: for requests that name none
         self.refusal: Callable[[Handler], HostError | None] | None = None
         self.effects: Effects = "not_started"
-        self.delegated = False
+        self.delegated = parent is not None
         self.calls: dict[str, _Call] = {}
-        self._lineage: list[Broker] = [self]
+        # A delegate cannot renew its budgets by delegating further; a person's Runs each have their own.
+        self._lineage: list[Broker] = [self, *(parent._lineage if parent and parent.delegated else ())]
         self._spent: Counter[str] = Counter()
         self._total = 0
         self._seen: set[str] = set()
         self._seen_before: set[str] = set()
         self._unwinding: set[asyncio.Task[None]] = set()
-        self._threads: asyncio.Semaphore | None = None
+        self._agents_threads: ThreadLimit = parent._agents_threads if parent else ThreadLimit(_THREADS_OF_ALL_AGENTS)
+        if parent and run_id:  # a thread can outlive the Run that it served
+            self._threads: ThreadLimit = parent._threads
+        else:
+            self._threads = ThreadLimit(_THREADS_OF_A_CALLER, self._agents_threads if parent else None)
         self._closed = False
 
     def delegate(
@@ -116,11 +125,7 @@ class Broker:
         clock: Clock | None,
     ) -> "Broker":
         """The broker of a Run or a child that this caller starts."""
-        broker = Broker(self.table, plan, self.approvals, journal, agent_id, run_id, clock)
-        # A delegate cannot renew its budgets by delegating further; a person's Runs each have their own.
-        broker._lineage += self._lineage if self.delegated else ()
-        broker.delegated = True
-        return broker
+        return Broker(self.table, plan, self.approvals, journal, agent_id, run_id, clock, self)
 
     def submit(self, call_id: str, data: Envelope, send: Send) -> None:
         if self._repeats(call_id):
@@ -145,7 +150,7 @@ class Broker:
         except Exception as error:  # from a validator of the user's, or a number that JSON cannot hold
             self._fail(call, HostError(describe(error), "invalid_arguments"))
             return
-        call.writes = entry.writes
+        call.writes, call.size = entry.writes, values.size(packed)
         loop = asyncio.get_running_loop()
         call.task = asyncio.Task(self._serve(call, entry, arguments, request.payload, context), loop=loop, **_EAGER)
         if request.timeout is not None and call_id in self.calls:
@@ -234,13 +239,11 @@ class Broker:
             if entry.timeout_s is not None:
                 call.clock.start(entry.timeout_s, partial(self._time_out, call, entry.timeout_s))
             if entry.is_async:
-                call.receipt.dispatched = True
+                await self._dispatch(call)
                 result = await entry.function(**arguments)
             else:
-                self._threads = self._threads or asyncio.Semaphore(_MAX_SYNC_HANDLERS)
-                async with self._threads:
-                    call.receipt.dispatched = True
-                    result = await in_thread(partial(entry.function, **arguments))
+                call.waits_for = "a thread, and earlier sync handlers still hold them all"
+                result = await self._threads.run(partial(entry.function, **arguments), partial(self._dispatch, call))
                 if inspect.isawaitable(result):
                     result = await result
             packed = entry.signature.reply(result)
@@ -256,6 +259,13 @@ class Broker:
                 call.receipt.outcome, call.receipt.result_sha256 = "ok", _digest(packed) if entry.digests else None
                 self._settle(call, packed, "settled" if call.writes else "not_started")
 
+    async def _dispatch(self, call: _Call) -> None:
+        """The last step before a handler starts."""
+        if isinstance(call.send, Backlog) and call.send.full:
+            call.waits_for = "its caller to read earlier replies"
+            await call.send.wait(call.size)
+        call.receipt.dispatched, call.waits_for = True, None
+
     async def approve(self, name: str, payload: dict[str, Any], context: Context) -> None:
         caller = "Sandboxed code" if self.run_id else f"The agent {self.agent_id}" if self.delegated else "Your cell"
         with context.waiting():
@@ -268,7 +278,8 @@ class Broker:
             call.send(call.receipt.call_id, packed)
 
     def _time_out(self, call: _Call, seconds: float) -> None:
-        self._cut(call, "timeout", f"did not finish within {seconds:g} s")
+        why = f": it was waiting for {call.waits_for}" if call.waits_for else ""
+        self._cut(call, "timeout", f"did not finish within {seconds:g} s{why}")
 
     def _cut(self, call: _Call, code: str, what: str) -> None:
         """Settle first: a handler that ignores its cancellation cannot hold up the caller."""

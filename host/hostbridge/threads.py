@@ -5,7 +5,7 @@ import contextlib
 import os
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -18,13 +18,40 @@ os.register_at_fork(after_in_child=_idle.clear)
 
 async def in_thread(function: Callable[[], T]) -> T:
     """Cancelling this abandons the function: it runs on, and its outcome is dropped."""
-    future: asyncio.Future[tuple[T, BaseException | None]] = asyncio.get_running_loop().create_future()
+    return await _outcome(_start(function))
+
+
+class ThreadLimit:
+    """Bounds the threads of some functions. An abandoned one keeps its place until it has really returned."""
+
+    def __init__(self, count: int, within: "ThreadLimit | None" = None) -> None:
+        self._places: list[asyncio.Semaphore] = [asyncio.Semaphore(count), *(within._places if within else ())]
+
+    async def run(self, function: Callable[[], T], before: Callable[[], Awaitable[None]]) -> T:
+        """`before` is awaited once there is a place, and the function starts in the turn in which it returns."""
+        with contextlib.ExitStack() as taken:
+            for place in self._places:
+                await place.acquire()
+                taken.callback(place.release)
+            await before()
+            running = _start(function)
+            held = taken.pop_all()
+        running.add_done_callback(lambda _: held.close())
+        return await _outcome(asyncio.shield(running))
+
+
+def _start(function: Callable[[], T]) -> asyncio.Future[tuple[T, BaseException | None]]:
+    future = asyncio.get_running_loop().create_future()
     try:
         inbox = _idle.pop()
     except IndexError:
         inbox = queue.SimpleQueue()
         threading.Thread(target=_work, args=(inbox,), name="hostbridge-worker", daemon=True).start()
     inbox.put((function, future))
+    return future
+
+
+async def _outcome(future: asyncio.Future[tuple[T, BaseException | None]]) -> T:
     result, error = await future
     if error:
         raise error

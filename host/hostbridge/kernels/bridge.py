@@ -9,16 +9,26 @@ from hostbridge_protocol import envelopes, framing, values
 from hostbridge_protocol.envelopes import Envelope
 from hostbridge_protocol.errors import HostError
 
+from ..backlog import Backlog
 from ..broker import Port
 from .channel import Channel
 
 
 class Bridge:
-    def __init__(self, info: Mapping[str, Any], port: Port, greeting: Mapping[str, Any]) -> None:
+    """`end` ends a kernel that leaves too many replies unread, and is given the reason."""
+
+    def __init__(
+        self,
+        info: Mapping[str, Any],
+        port: Port,
+        greeting: Mapping[str, Any],
+        end: Callable[[str], None] | None = None,
+    ) -> None:
         self.attached = asyncio.Event()
         self.on_answer: Callable[[Envelope], None] = lambda data: None  # only a person's kernel is listened to
         self._port = port
         self._channel = Channel(info, "control", self._hear)
+        self._replies = Backlog(self._reply, self._channel.unsent_bytes, end)
         self._channel.send("host_attach", json.dumps({"version": envelopes.VERSION, **greeting}).encode())
 
     def close(self) -> None:
@@ -35,9 +45,9 @@ class Bridge:
             try:
                 data = values.restore(content["data"], message.buffers)
             except HostError as error:
-                self._reply(comm_id, values.pack(envelopes.failure(error)))
+                self._replies(comm_id, values.pack(envelopes.failure(error)))
             else:
-                self._port.submit(comm_id, data, self._reply)
+                self._port.submit(comm_id, data, self._replies)
         elif message.type == "comm_close":
             self._port.cancel(comm_id)
         elif message.type == "comm_msg":

@@ -1,6 +1,7 @@
 """One of a kernel's ZeroMQ channels, drained straight from the loop's selector."""
 
 import asyncio
+import collections
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -12,6 +13,9 @@ from hostbridge_protocol import framing, values
 from hostbridge_protocol.errors import HostError
 
 _MESSAGES_PER_TURN = 256
+_QUEUED_OUTPUTS = 16
+_MARK_EVERY_BYTES = 1 << 20
+_MESSAGE_OVERHEAD = 1024  # its header, its signature, and ZeroMQ's record of each frame
 
 _log = logging.getLogger("hostbridge")
 
@@ -28,7 +32,9 @@ class Channel:
         self._on_message = on_message
         self._loop = asyncio.get_running_loop()
         self._draining_soon = False
-        self._outbox: list[list[bytes]] = []
+        self._outbox: list[list[Any]] = []
+        self._queued_bytes = self._marked_bytes = self._left_bytes = 0  # running totals
+        self._marks: collections.deque[tuple[zmq.MessageTracker, int]] = collections.deque()
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.SUB if name == "iopub" else zmq.DEALER)
         sock: Any = self._socket
         # No limit on what we send, which would drop replies. The limit on what we receive stays:
@@ -40,6 +46,7 @@ class Channel:
             sock.curve_serverkey = sock.curve_publickey = info["curve_publickey"].encode()
             sock.curve_secretkey = info["curve_secretkey"].encode()
         if name == "iopub":
+            sock.rcvhwm = _QUEUED_OUTPUTS  # it counts messages, and each may be a large display
             sock.subscribe(b"")
         ip, port = info["ip"], info[f"{name}_port"]
         sock.connect(
@@ -52,10 +59,23 @@ class Channel:
 
     def send(self, msg_type: str, content: bytes, buffers: Sequence[bytes] = (), msg_id: str | None = None) -> None:
         """The first message of a turn of the loop leaves at once. The rest leave together, and wake the kernel once."""
-        self._outbox.append(self.framer.frame(msg_type, content, buffers, msg_id=msg_id))
+        frames: list[Any] = self.framer.frame(msg_type, content, buffers, msg_id=msg_id)
+        self._queued_bytes += len(content) + sum(map(len, buffers)) + _MESSAGE_OVERHEAD
+        if self._queued_bytes - self._marked_bytes >= _MARK_EVERY_BYTES:
+            # Tracking a frame is slow. They leave in order, so one now and then tells of all before it.
+            frames[-1] = zmq.Frame(frames[-1], track=True, copy=False)
+            self._marks.append((frames[-1].tracker, self._queued_bytes))
+            self._marked_bytes = self._queued_bytes
+        self._outbox.append(frames)
         if not self._draining_soon:
             self._flush()
         self._drain_soon()
+
+    def unsent_bytes(self) -> int:
+        """What this process still holds for the kernel, overstated by up to a mebibyte."""
+        while self._marks and self._marks[0][0].done:
+            self._left_bytes = self._marks.popleft()[1]
+        return self._queued_bytes - self._left_bytes
 
     def drain(self) -> None:
         self._flush()
