@@ -7,6 +7,7 @@ from hostbridge_protocol.text import MAX_STREAM_CHARS, HeadAndTail, clip, plain
 from hostbridge_protocol.views.agents import output_text
 
 MAX_DISPLAY_BYTES = 64 << 20
+_OUTPUT_OVERHEAD = 1024  # what even an empty output takes in memory
 
 CellStatus = Literal["ok", "error", "timeout", "interrupted", "died"]
 Output = dict[str, Any]
@@ -64,7 +65,10 @@ class Collector:
         self._pieces: list[str] = []  # of the stream output at the end of the list
         # A little more than a kernel's own cap, so that text cut there is not cut again.
         self._streams = {name: HeadAndTail(MAX_STREAM_CHARS + 1024) for name in ("stdout", "stderr")}
+        self._late: dict[str, list[str]] = {name: [] for name in self._streams}  # text that came with no room left
         self._displays: dict[str, list[Output]] = {}
+        self._display_sizes: dict[str, int] = {}
+        self._failed = False
         self._room = MAX_DISPLAY_BYTES
         self._dropped = 0
         self._clear_next = False
@@ -82,43 +86,64 @@ class Collector:
                 self._clear()
         elif kind == "error":
             fields: Output = {key: clip(str(content[key]), MAX_STREAM_CHARS) for key in ("ename", "evalue")}
-            self._add({"output_type": kind, **fields, "traceback": list(map(str, content["traceback"]))}, size)
+            error = {"output_type": kind, **fields, "traceback": list(map(str, content["traceback"]))}
+            self._add(error, size, always=not self._failed)  # a flood of displays must not hide why the cell failed
+            self._failed = True
         elif kind in ("execute_result", "display_data", "update_display_data"):
             fields = {key: {**content.get(key, {})} for key in ("data", "metadata")}
             display_id = (content.get("transient") or {}).get("display_id")
-            for shown in self._displays.get(display_id or "", ()):
-                shown.update(fields)
+            if display_id in self._displays:
+                self._update(display_id, fields, size)
             if kind != "update_display_data":
                 output = {"output_type": kind, **fields}
                 if kind == "execute_result":
                     output["execution_count"] = content.get("execution_count")
                 if self._add(output, size) and display_id:
                     self._displays.setdefault(display_id, []).append(output)
+                    self._display_sizes[display_id] = size
 
     def finish(self) -> list[Output]:
         self._clear_next = False
         for name, stream in self._streams.items():
-            self._write(name, stream.tail())
+            self._write(name, "".join(self._late[name]) + stream.tail(), always=True)
         if self._dropped:
-            self._write("stderr", f"[... {self._dropped:,} outputs cut ...]\n")
+            self._write("stderr", f"[... {self._dropped:,} outputs cut ...]\n", always=True)
         self._join()
         return self._outputs
 
-    def _write(self, name: str, text: str) -> None:
-        if text:
-            if self._clear_next or not self._pieces or self._outputs[-1]["name"] != name:
-                self._add({"output_type": "stream", "name": name, "text": ""}, 0)
-            self._pieces.append(text)
-
-    def _add(self, output: Output, size: int) -> bool:
+    def _write(self, name: str, text: str, always: bool = False) -> None:
+        if not text:
+            return
         if self._clear_next:
             self._clear()
-        if size > self._room:
+        if not self._pieces or self._outputs[-1]["name"] != name:
+            if not always and (self._late[name] or self._room < _OUTPUT_OVERHEAD):
+                self._late[name].append(text)
+                return
+            self._add({"output_type": "stream", "name": name, "text": ""}, 0, always=True)
+        self._pieces.append(text)
+
+    def _add(self, output: Output, size: int, always: bool = False) -> bool:
+        if self._clear_next:
+            self._clear()
+        if not self._take(size + _OUTPUT_OVERHEAD, always):
+            return False
+        self._join()
+        self._outputs.append(output)
+        return True
+
+    def _update(self, display_id: str, fields: Output, size: int) -> None:
+        shown = self._displays[display_id]
+        if self._take((size - self._display_sizes[display_id]) * len(shown)):
+            self._display_sizes[display_id] = size
+            for output in shown:
+                output.update(fields)
+
+    def _take(self, size: int, always: bool = False) -> bool:
+        if size > max(self._room, 0) and not always:
             self._dropped += 1
             return False
         self._room -= size
-        self._join()
-        self._outputs.append(output)
         return True
 
     def _join(self) -> None:
@@ -126,5 +151,6 @@ class Collector:
             self._outputs[-1]["text"], self._pieces = "".join(self._pieces), []
 
     def _clear(self) -> None:
-        self._outputs, self._pieces, self._displays = [], [], {}
+        self._outputs, self._pieces, self._displays, self._display_sizes = [], [], {}, {}
+        self._late = {name: [] for name in self._streams}
         self._room, self._clear_next = MAX_DISPLAY_BYTES, False

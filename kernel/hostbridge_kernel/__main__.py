@@ -36,10 +36,8 @@ def _start_host_then_kernel() -> None:
 if __name__ == "__main__":
     if "--no-host" not in sys.argv:
         _start_host_then_kernel()
-    from .app import run
+    from .app import create
 
     sys.argv.remove("--no-host")
-    run(
-        sys.argv[1:],
-        socket.socket(fileno=int(os.environ.pop(_LIFELINE))) if _LIFELINE in os.environ else None,
-    )
+    lifeline = socket.socket(fileno=int(os.environ.pop(_LIFELINE))) if _LIFELINE in os.environ else None
+    create(sys.argv[1:], lifeline).start()

@@ -9,7 +9,6 @@ from typing import Any
 import zmq
 from ipykernel.kernelapp import IPKernelApp
 from traitlets import Bool, Type
-from traitlets.config import Config
 
 from hostbridge_protocol import packets, values
 
@@ -50,8 +49,9 @@ class HostbridgeApp(IPKernelApp):
             self.control_thread.join()
 
 
-def run(argv: list[str], lifeline: socket.socket | None, config: Config | None = None, owned: bool = False) -> None:
-    app = HostbridgeApp.instance(config=config or Config(), owned=owned)
+def create(argv: list[str], lifeline: socket.socket | None, **traits: Any) -> HostbridgeApp:
+    """A kernel that has bound its sockets, has told its host where they are, and is ready to start."""
+    app = HostbridgeApp.instance(**traits)
     app.initialize(argv)
     assert isinstance(app.kernel, HostbridgeKernel)
     if lifeline:
@@ -61,4 +61,4 @@ def run(argv: list[str], lifeline: socket.socket | None, config: Config | None =
         info = {**app.get_connection_info(), "key": app.session.key.decode()}
         with contextlib.suppress(OSError):  # a host that has died already is noticed like any other
             lifeline.sendall(packets.encode(packets.SETUP, 0, *values.pack(info)))
-    app.start()
+    return app

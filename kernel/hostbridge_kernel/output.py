@@ -1,0 +1,82 @@
+"""Bounds on an owned kernel's output, so that a flood costs neither the kernel nor its host their memory."""
+
+import os
+import threading
+from typing import Any
+
+from ipykernel.iostream import OutStream
+from jupyter_client.session import Session
+
+from hostbridge_protocol.text import MAX_STREAM_CHARS, HeadAndTail, clip
+
+_LARGEST_DISPLAY = 64 << 20  # the host keeps no more of a whole cell's
+_DISPLAYS = ("display_data", "update_display_data", "execute_result")
+_MAX_ERROR_CHARS = 1 << 20
+
+
+class CappedStream(OutStream):
+    """Sends a cell's first and last output only."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._keeper = HeadAndTail(MAX_STREAM_CHARS)
+        self._keeping = threading.RLock()
+        self._pid = os.getpid()
+        super().__init__(*args, **kwargs)
+
+    def write(self, string: str) -> int:
+        if not isinstance(string, str):
+            raise TypeError(f"write() argument must be str, not {type(string).__name__}")
+        if os.getpid() != self._pid:
+            # ipykernel would send a forked child's output over TCP, which a confined kernel does not have.
+            os.write(1 if self.name == "stdout" else 2, string.encode(errors="replace"))
+            return len(string)
+        with self._keeping:
+            head = self._keeper.feed(string)
+        if head:
+            super().write(head)
+        return len(string)
+
+    def end_cell(self) -> None:
+        with self._keeping:
+            tail, self._keeper = self._keeper.tail(), HeadAndTail(MAX_STREAM_CHARS)
+        if tail:
+            super().write(tail)
+
+
+class CappedSession(Session):
+    """Shortens a huge display, value or error before it is encoded, whichever thread or library sends it."""
+
+    def serialize(self, msg: dict[str, Any], ident: list[bytes] | bytes | None = None) -> list[bytes]:
+        kind, content = msg["header"]["msg_type"], msg.get("content")
+        if isinstance(content, dict):
+            if kind in _DISPLAYS:
+                msg = {**msg, "content": {**content, "data": _short_display(content.get("data", {}))}}
+            elif kind in ("error", "execute_reply") and "evalue" in content:
+                traceback = [clip(part, _MAX_ERROR_CHARS) for part in content.get("traceback") or ()]
+                shorter = {"evalue": clip(content["evalue"], _MAX_ERROR_CHARS), "traceback": traceback}
+                msg = {**msg, "content": content | shorter}
+        return super().serialize(msg, ident)
+
+
+def _short_display(data: dict[str, Any]) -> dict[str, Any]:
+    """Plain text keeps its head and tail. Other formats are of no use in part, so they go whole."""
+    if isinstance(text := data.get("text/plain"), str):
+        data = {**data, "text/plain": clip(text, MAX_STREAM_CHARS)}
+    size = sum(len(value) for value in data.values() if isinstance(value, str | bytes))
+    if size > _LARGEST_DISPLAY:
+        return {"text/plain": f"{data.get('text/plain', '')}\n[... an output of {size:,} bytes cut ...]".lstrip()}
+    return data
+
+
+class _Forgetful(dict[int, Any]):
+    def __missing__(self, cell: int) -> list[Any]:
+        return []
+
+    def __setitem__(self, cell: int, value: Any) -> None:
+        pass
+
+
+def keep_no_history(shell: Any) -> None:
+    """IPython keeps all that every cell has printed, shown and raised, even with its history switched off."""
+    history = shell.history_manager
+    history.outputs = history.exceptions = history.output_hist_reprs = _Forgetful()
