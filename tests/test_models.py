@@ -1,4 +1,4 @@
-"""Model calls over both wire formats, and the ledger that pays for them. The model is scripted."""
+"""Model calls over the wire, and the ledger that pays for them. The model is scripted."""
 
 import asyncio
 

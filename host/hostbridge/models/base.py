@@ -12,6 +12,10 @@ OnText = Callable[[str], None]
 TOOL_NAME = "python"
 TOOL_DESCRIPTION = "Run Python in your persistent runtime, and see what it prints."
 TOOL_SCHEMA = {"type": "object", "properties": {"code": {"type": "string"}}, "required": ["code"]}
+NAMING = (
+    'OpenAI\'s own models are "openai:NAME", Ollama\'s are "ollama:NAME" with OLLAMA_BASE_URL, and those of other '
+    'compatible servers are "openai-chat:NAME" with OPENAI_BASE_URL.'
+)
 
 
 class ToolCall(NamedTuple):
@@ -35,7 +39,7 @@ class Message:
     ran: bool = False  # a `tool` message whose cell was started
     final: bool = False
     truncated: bool = False
-    interim: bool = False  # the model only remarked on its work, or paused: this is not its answer
+    interim: bool = False  # the model only remarked on its work: this is not its answer
     native: Any = None  # the provider's own form of a reply, kept where it must be sent back unchanged
 
     def to_dict(self) -> dict[str, Any]:
@@ -48,7 +52,7 @@ class Message:
     def size(self) -> int:
         """In UTF-8 bytes, which no tokenizer's count exceeds, with room for the markup around a message."""
         parts = (self.text, *(call.arguments for call in self.calls))
-        return sum(len(part.encode(errors="replace")) + 8 for part in parts)
+        return sum(len(part.encode(errors="backslashreplace")) + 8 for part in parts)
 
 
 @dataclass
@@ -98,7 +102,10 @@ class Usage:
 
 
 class ModelError(HostError):
-    """`billed` is false where the provider refused the call outright, and so generated nothing."""
+    """`billed` is false where the provider turned the call away, and so generated nothing.
+
+    `counts` holds the provider's own counts for a reply that it ended, but that is of no use.
+    """
 
     def __init__(
         self,
@@ -107,10 +114,17 @@ class ModelError(HostError):
         *,
         retry_after: float | None = None,
         billed: bool = False,
+        counts: Reply | None = None,
     ) -> None:
         super().__init__(message, code)
         self.retry_after = retry_after  # None if trying again is pointless
-        self.billed = billed
+        self.billed = billed or counts is not None
+        self.counts = counts
+
+
+def refused(name: str, reason: str, counts: Reply | None, billed: bool = False) -> ModelError:
+    """The model declined, or a content filter stopped it. Asking again would be paid for, and end the same way."""
+    return ModelError(f"{name} refused the request: {reason}", "refused", billed=billed, counts=counts)
 
 
 class Model(Protocol):

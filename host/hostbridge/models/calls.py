@@ -15,6 +15,7 @@ from ..store.history import History
 from ..store.recorder import Recorder
 from .base import Model, ModelError, OnText, Prompt, Reply, Usage
 from .catalog import Catalog
+from .cleaning import clean_prompt, clean_reply, encodable
 from .ledger import Ledger
 
 _DEFAULT_OUTPUT_TOKENS = 4096  # sent as the cap only when a token or dollar budget needs one
@@ -43,13 +44,17 @@ class ModelCalls:
         on_text: OnText | None = None,
         input_tokens: int | None = None,
     ) -> Reply:
-        """`input_tokens` is an upper bound, if the caller knows a tighter one than the prompt's bytes."""
+        """`input_tokens` is an upper bound, if the caller knows a tighter one than the prompt's bytes.
+
+        A caller with no `on_text` holds no conversation, and so is never given an interim reply.
+        """
         prompt = replace(prompt, temperature=self._config.temperature, max_tokens=self._config.max_output_tokens)
+        prompt = clean_prompt(prompt)
         key = self._key(name, prompt)
         if self._config.replay_cache or self._resumed:
             within = None if self._config.replay_cache else self._recorder.session_id
             if recorded := self._history.recorded_reply(key, within):
-                return recorded
+                return clean_reply(recorded, prompt)
         model = await self._catalog.open(name)
         input_tokens = input_tokens or prompt_size(prompt)
         attempts = 0
@@ -62,7 +67,7 @@ class ModelCalls:
                     attempts += 1
                     if error.retry_after is None or attempts > self._config.retries:
                         tries = f" (after {attempts} attempts)" if attempts > 1 else ""
-                        raise ModelError(redact(f"{error}{tries}"), error.code) from None
+                        raise ModelError(redact(encodable(f"{error}{tries}")), error.code) from None
                     backoff = _FIRST_BACKOFF_S * 2 ** (attempts - 1) * random.uniform(1, 1.5)
                     await asyncio.sleep(min(_LONGEST_BACKOFF_S, max(backoff, error.retry_after)))
 
@@ -79,6 +84,12 @@ class ModelCalls:
         def cost(inputs: int, outputs: int, reply: Reply | None = None) -> float:
             return self._catalog.cost(model, inputs, outputs, reply) or 0.0
 
+        def charge_for(counts: Reply | None) -> Usage:
+            if counts is None or counts.input_tokens is None or counts.output_tokens is None:
+                return reservation.worst
+            tokens = counts.input_tokens, counts.output_tokens
+            return Usage(1, *tokens, cost(*tokens, counts))
+
         reservation = await self._ledger.reserve(input_tokens, prompt.max_tokens or _DEFAULT_OUTPUT_TOKENS, cost)
         if self._ledger.caps_output:
             prompt = replace(prompt, max_tokens=reservation.max_tokens)
@@ -88,13 +99,14 @@ class ModelCalls:
             await self._recorder.database.committed()
             spent = reservation.worst
             async with asyncio.timeout(self._config.timeout_s):
-                reply = await model.complete(prompt, on_text)
-            if reply.input_tokens is not None and reply.output_tokens is not None:
-                counts = reply.input_tokens, reply.output_tokens
-                spent = Usage(1, *counts, cost(*counts, reply))
+                given = await model.complete(prompt, on_text and (lambda text: on_text(encodable(text))))
+            given = clean_reply(given, prompt)
+            if given.message.interim and not given.message.truncated and on_text is None:
+                raise ModelError(f"{model.name} only remarked on its work, with no answer", retry_after=0, counts=given)
+            spent, reply = charge_for(given), given
             return reply
         except ModelError as error:
-            spent = spent if error.billed else Usage(1)
+            spent = charge_for(error.counts) if error.billed else Usage(1)
             raise
         except TimeoutError:
             late = f"{model.name} did not finish within {self._config.timeout_s:g} s (models.timeout_s)"
@@ -124,5 +136,5 @@ class ModelCalls:
 
 def prompt_size(prompt: Prompt) -> int:
     """An upper bound on the prompt's tokens."""
-    fixed = len(prompt.system.encode(errors="replace")) + 16 + _TOOL_TOKENS * prompt.with_tool
+    fixed = len(prompt.system.encode(errors="backslashreplace")) + 16 + _TOOL_TOKENS * prompt.with_tool
     return fixed + sum(message.size() for message in prompt.messages)

@@ -7,7 +7,7 @@ from hostbridge_protocol.errors import HostError, describe
 
 from ..config import Config
 from ..threads import in_thread
-from .base import Message, Model, Reply
+from .base import NAMING, Message, Model, Reply
 
 LOCAL = "local:"
 
@@ -27,9 +27,9 @@ class Catalog:
             return self.default
         if not self.names or wanted is None:
             raise HostError(
-                'no model is set. Put model = "openai-chat:NAME", "anthropic:NAME" or "local:ID" in hostbridge.toml, '
-                "or set HOSTBRIDGE_MODEL; export the provider's key, such as OPENAI_API_KEY; then restart the "
-                f"kernel. {self._hint}".strip(),
+                'no model is set. Put model = "anthropic:NAME", "openai:NAME", "ollama:NAME", "openai-chat:NAME" (a '
+                'compatible server) or "local:ID" in hostbridge.toml, or set HOSTBRIDGE_MODEL; export the provider\'s '
+                f"key, such as OPENAI_API_KEY; then restart the kernel. {self._hint}".strip(),
                 "no_model",
             )
         matches = (
@@ -82,7 +82,10 @@ class Catalog:
         try:
             return await in_thread(partial(_client, name))
         except Exception as error:
-            raise HostError(f"cannot use the model {name}: {describe(error)}", "model_error") from error
+            naming = NAMING if name.startswith(("openai", "ollama")) or ":" not in name else ""
+            raise HostError(
+                f"cannot use the model {name}: {describe(error)} {naming}".strip(), "model_error"
+            ) from error
 
 
 def _client(name: str) -> Model:

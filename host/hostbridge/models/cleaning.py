@@ -1,0 +1,78 @@
+"""What holds for every prompt and reply, whichever kind of model it is for or from."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
+from typing import Any, TypeVar
+
+from .base import Prompt, Reply, ToolCall
+from .reasoning import without_reasoning
+
+T = TypeVar("T")
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def encodable(value: T) -> T:
+    """Text or JSON data with no lone surrogate, which no provider or tokenizer takes.
+
+    Halves that a stream split are joined. The rest are spelled as Python spells them, so that the model can still
+    name a file whose name is not UTF-8.
+    """
+    mended: Any = value
+    if isinstance(value, str) and not value.isascii() and _SURROGATE.search(value):
+        joined = value.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "surrogatepass")
+        mended = joined.encode(errors="backslashreplace").decode()
+    elif isinstance(value, list):
+        mended = list(map(encodable, value))
+    elif isinstance(value, dict):
+        mended = {encodable(key): encodable(item) for key, item in value.items()}
+    return mended  # type: ignore[no-any-return]
+
+
+def clean_prompt(prompt: Prompt) -> Prompt:
+    messages = [replace(message, text=encodable(message.text)) for message in prompt.messages]
+    for message in messages:
+        message.calls = [ToolCall(*map(encodable, call)) for call in message.calls]
+    return replace(prompt, system=encodable(prompt.system), messages=messages)
+
+
+def clean_reply(reply: Reply, prompt: Prompt) -> Reply:
+    """Its text holds no reasoning, and each of its calls has an id that no other in the conversation has."""
+
+    @cache
+    def was_asked_for(tag: str) -> bool:
+        return tag in prompt.system or any(tag in one.text for one in prompt.messages if one.role == "user")
+
+    message = reply.message
+    said = without_reasoning(encodable(message.text), was_asked_for)
+    calls = message.calls or ([ToolCall("", *said.call)] if said.call and prompt.with_tool else [])
+    calls = list(_distinct(calls, prompt))
+    interim = (message.interim or said.interim) and not calls
+    return replace(reply, message=replace(message, text=said.text, calls=calls, interim=interim))
+
+
+def _distinct(calls: list[ToolCall], prompt: Prompt) -> Iterator[ToolCall]:
+    taken = {"", *(call.id for message in prompt.messages for call in message.calls)}
+    for call in calls:
+        call_id = encodable(call.id)
+        while call_id in taken:
+            # The same on a replay, and nine letters and digits, which is all that Mistral's templates take.
+            call_id = hashlib.sha256(f"{call_id} {len(taken)}".encode()).hexdigest()[:9]
+        taken.add(call_id)
+        name = encodable(call.name).partition("<|")[0]  # gpt-oss's next token, where a server mistook it for the name
+        yield ToolCall(call_id, name, _arguments(call.arguments))
+
+
+def _arguments(text: str) -> str:
+    """Models leave line ends in strings unescaped, and JSON can spell a lone surrogate."""
+    try:
+        data = json.loads(text, strict=False)
+    except (ValueError, RecursionError):
+        return encodable(text)
+    if (mended := encodable(data)) == data and "\n" not in text and "\t" not in text:
+        return encodable(text)
+    return json.dumps(mended, ensure_ascii=False)
