@@ -101,6 +101,10 @@ def test_a_tag_that_is_only_mentioned_stays(text):
     assert cleaned(text) == Message("assistant", text)
 
 
+def test_a_model_stuck_on_a_tag_has_said_nothing():
+    assert cleaned("</think>\n" * 100_000 + "and").text == ""
+
+
 def test_an_element_that_the_prompt_asks_for_is_part_of_the_answer():
     answer = "<reasoning>Six sevens.</reasoning><answer>42</answer>"
     assert cleaned(f"<think>Hm.</think>{answer}", "Reply in <reasoning> and <answer>, not <think>.").text == answer

@@ -15,6 +15,7 @@ _CLOSING_OF = {f"<{name}>": f"</{name}>" for name in _NAMES} | {
 _OPENING, _CLOSING = ("|".join(map(re.escape, tags)) for tags in (_CLOSING_OF, _CLOSING_OF.values()))
 # People also ask for these as the form of an answer, and documents hold them.
 _ORDINARY = re.compile(r"</?(thinking|thought|reasoning)>")
+_MOST_THOUGHTS = 100  # with more, the model is stuck repeating itself
 _ANY_TAG = re.compile(f"{_OPENING}|{_CLOSING}")
 # A tag inside code or quotes is only mentioned, so those are matched whole and passed over.
 _SCAN = re.compile(
@@ -49,11 +50,12 @@ class Said(NamedTuple):
 def without_reasoning(text: str, was_asked_for: Callable[[str], bool]) -> Said:
     """`was_asked_for` tells whether the prompt names a tag."""
     said = Said(text)
-    while True:
+    for _ in range(_MOST_THOUGHTS):
         text = said.text
         said = _harmony(text) or said._replace(text=_without_first_thought(text, was_asked_for))
         if said.text == text:
             return said
+    return Said("")
 
 
 def _harmony(text: str) -> Said | None:
