@@ -5,8 +5,8 @@ import time
 
 from .generation import pieces
 from .models import model_named
-from .openai_common import SYSTEM_ROLES, OpenAI, cached_counts, check_sampling, content_blocks, tool_blocks
-from .script import TOKEN_BYTES, Asked, Block, require, tokens
+from .openai_common import SYSTEM_ROLES, OpenAI, check_sampling, content_blocks, tool_blocks, usage_of
+from .script import TOKEN_BYTES, Asked, Block, require
 
 _FINISH_REASONS = {"length": "length", "window": "length", "filter": "content_filter"}
 
@@ -53,10 +53,13 @@ class Chat(OpenAI):
         if calls := _calls(written):
             message["tool_calls"] = calls
         choice = {"index": 0, "message": message, "finish_reason": self._finish_reason(written)}
-        return self._envelope(asked, written, "chat.completion") | {"choices": [choice], "usage": _usage(written, bill)}
+        return self._envelope(asked, written, "chat.completion") | {
+            "choices": [choice],
+            "usage": usage_of(written, bill, "prompt", "completion"),
+        }
 
     def events(self, asked, written, bill):
-        dialect, usage = self.dialect, _usage(written, bill)
+        dialect, usage = self.dialect, usage_of(written, bill, "prompt", "completion")
         envelope = self._envelope(asked, written, "chat.completion.chunk")
         deltas = [{"role": "assistant", "content": ""}]
         deltas += [{field: piece} for field, text in self._texts(written).items() for piece in pieces(text)]
@@ -134,13 +137,3 @@ def _calls(written):
         {"id": call_id, "type": "function", "function": {"name": "python", "arguments": arguments}}
         for call_id, arguments in written.calls("call")
     ]
-
-
-def _usage(written, bill):
-    return {
-        "prompt_tokens": bill.input_tokens,
-        "prompt_tokens_details": cached_counts(bill),
-        "completion_tokens": bill.output_tokens,
-        "completion_tokens_details": {"reasoning_tokens": tokens(written.thinking)},
-        "total_tokens": bill.input_tokens + bill.output_tokens,
-    }

@@ -5,7 +5,7 @@ import math
 
 from .caching import LONG_TTL_S
 from .models import model_named
-from .script import Block, Refuse, parts_of, require, text_of
+from .script import Block, Refuse, parts_of, require, text_of, tokens
 
 SYSTEM_ROLES = ("system", "developer")
 _BREAKPOINT_TTL_S = {"30m": 1800, "12h": 12 * LONG_TTL_S}
@@ -79,8 +79,16 @@ def content_blocks(role, content):
     ]
 
 
-def cached_counts(bill):
-    return {"cached_tokens": bill.cache_read_tokens, "cache_write_tokens": bill.cache_write_tokens}
+def usage_of(written, bill, read, wrote):
+    """The two APIs differ only in their words for what the model `read` and `wrote`."""
+    cached = {"cached_tokens": bill.cache_read_tokens, "cache_write_tokens": bill.cache_write_tokens}
+    return {
+        f"{read}_tokens": bill.input_tokens,
+        f"{read}_tokens_details": cached,
+        f"{wrote}_tokens": bill.output_tokens,
+        f"{wrote}_tokens_details": {"reasoning_tokens": tokens(written.thinking)},
+        "total_tokens": bill.input_tokens + bill.output_tokens,
+    }
 
 
 def _duration(seconds):

@@ -4,8 +4,8 @@ import itertools
 import time
 
 from .generation import pieces
-from .openai_common import SYSTEM_ROLES, OpenAI, cached_counts, check_sampling, content_blocks, tool_blocks
-from .script import Asked, Block, Refuse, require, tokens
+from .openai_common import SYSTEM_ROLES, OpenAI, check_sampling, content_blocks, tool_blocks, usage_of
+from .script import Asked, Block, Refuse, require
 from .signing import seal, unseal
 
 _INCOMPLETE = {"length": "max_output_tokens", "window": "max_output_tokens", "filter": "content_filter"}
@@ -39,7 +39,10 @@ class Responses(OpenAI):
 
     def error_event(self, refuse, asked, written, bill):
         error = {"code": refuse.code or "server_error", "message": refuse.message}
-        failed = _response(asked, written, "failed") | {"error": error, "usage": _usage(written, bill)}
+        failed = _response(asked, written, "failed") | {
+            "error": error,
+            "usage": usage_of(written, bill, "input", "output"),
+        }
         return {"type": "response.failed", "sequence_number": 0, "response": failed}
 
     def whole(self, asked, written, bill):
@@ -47,7 +50,7 @@ class Responses(OpenAI):
         return _response(asked, written, "incomplete" if reason else "completed") | {
             "output": list(_output(asked, written)),
             "incomplete_details": reason and {"reason": reason},
-            "usage": _usage(written, bill),
+            "usage": usage_of(written, bill, "input", "output"),
         }
 
     def events(self, asked, written, bill):
@@ -150,14 +153,4 @@ def _response(asked, written, status):
         "parallel_tool_calls": True,
         "tool_choice": "auto",
         "tools": asked.body.get("tools", []),
-    }
-
-
-def _usage(written, bill):
-    return {
-        "input_tokens": bill.input_tokens,
-        "input_tokens_details": cached_counts(bill),
-        "output_tokens": bill.output_tokens,
-        "output_tokens_details": {"reasoning_tokens": tokens(written.thinking)},
-        "total_tokens": bill.input_tokens + bill.output_tokens,
     }
