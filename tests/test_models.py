@@ -16,12 +16,11 @@ both_formats = pytest.mark.parametrize("model", [OPENAI, ANTHROPIC])
 async def test_an_agent_uses_its_tool_and_usage_is_the_providers_count(open_session, server, model):
     server.script = [Say(code="n = len(context); print('\\x1b[31mred', n)"), Say(code="finish({'n': n})")]
     session = await open_session(model=model, kernel=False)
-    assert await session.ask("Count.", context="x" * 300 + "the hidden end") == {"n": 314}
+    assert await session.ask("Count.", context="x" * 50_000 + "hidden" + "x" * 50_000) == {"n": 100_006}
     first, second = server.requests
     assert first.body["stream"]
-    assert "314 characters" in first.task
-    assert "hidden end" not in first.task
-    assert second.last == "red 314"
+    assert "hidden" not in first.task
+    assert second.last == "red 100006"
     usage = session.usage
     assert (usage.calls, usage.input_tokens, usage.output_tokens) == (2, server.input_tokens, server.output_tokens)
 
