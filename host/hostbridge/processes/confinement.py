@@ -1,22 +1,22 @@
 """What model-written code may touch when it runs as a real process. `linux.py` is what enforces it."""
 
 import functools
-import importlib.util
 import os
-import site
 import sys
-import sysconfig
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..config import ConfigError
+from . import confined_site, installation
+from .files import StrPath
 
 _SYSTEM = """
     /bin /lib /lib32 /lib64 /sbin /usr/bin /usr/lib /usr/lib32 /usr/lib64 /usr/libexec /usr/sbin /usr/share
     /usr/local/bin /usr/local/lib /usr/local/share /nix/store /var/cache/fontconfig
     /etc/alternatives /etc/fonts /etc/ld.so.cache /etc/localtime /etc/mime.types /etc/os-release /etc/timezone
+    /etc/debian_version /etc/lsb-release
     /proc/cpuinfo /proc/meminfo /proc/stat /sys/devices/system/cpu /sys/kernel/mm/transparent_hugepage
     /dev/random /dev/urandom
 """
@@ -24,7 +24,6 @@ _FOR_THE_NETWORK = """
     /etc/ca-certificates /etc/gai.conf /etc/host.conf /etc/hosts /etc/nsswitch.conf /etc/pki/ca-trust
     /etc/pki/tls/certs /etc/resolv.conf /etc/services /etc/ssl/certs /etc/ssl/openssl.cnf
 """
-_OUR_PACKAGES = ("hostbridge", "hostbridge_kernel", "hostbridge_protocol")
 
 
 class Policy(NamedTuple):
@@ -60,20 +59,26 @@ def shortcomings(network: bool) -> list[str]:
 
 
 def confine(policy: dict[str, Any], scratch: Path, sockets: Path | None = None) -> None:
-    """In a fresh single-threaded fork: give up everything but the policy and `scratch`, for good."""
+    """In a fresh single-threaded fork: give up everything but the policy and `scratch`, for good.
+
+    `scratch` is made here, in a folder that belongs to this process alone.
+    """
     from . import linux
 
     rules = Policy(**policy)
-    hidden = [Path(path) for path in rules.hidden]
-    readable = [*_FOR_THE_NETWORK.split() * rules.network, *rules.read]
-    files: list[str] = []
-    folders: list[str] = []
-    for path in {*_always_readable(), *(Path(path).resolve() for path in readable)}:
-        for part, is_whole in _without(path, hidden):
-            (files if is_whole else folders).append(str(part))
     scratch.mkdir(exist_ok=True)
+    links = scratch.with_name("packages")
+    os.environ.update(installation.environment(links))
+    hidden = [*rules.hidden, *installation.activation_scripts()]
+    readable = [*_FOR_THE_NETWORK.split() * rules.network, *rules.read]
+    files, folders = [str(links)], list[str]()
+    for path in {*_always_readable(), *map(os.path.realpath, readable)}:
+        for part, is_whole in _without(path, hidden):
+            (files if is_whole else folders).append(part)
     linux.confine(files, folders, [str(scratch), *rules.write], sockets, rules.network, rules.memory_mb << 20)
     os.chdir(scratch)
+    confined_site.prune_path()
+    os.environ["GIT_CONFIG_NOSYSTEM"] = "1"  # git gives up at a file of settings that it may not read
     # On a large machine, a numerical library's buffers for a thread per core would fill the memory cap.
     threads = str(min(os.cpu_count() or 1, 4))
     os.environ.update(HOME=str(scratch), TMPDIR=str(scratch), OMP_NUM_THREADS=threads, OPENBLAS_NUM_THREADS=threads)
@@ -89,30 +94,18 @@ def preload() -> None:
 
 
 @functools.cache
-def _always_readable() -> set[Path]:
-    return {path for path in (*(Path(name).resolve() for name in _SYSTEM.split()), *installation()) if path.exists()}
+def _always_readable() -> set[str]:
+    found = (*(Path(name).resolve() for name in _SYSTEM.split()), *installation.paths())
+    return {str(path) for path in found if path.exists()}
 
 
 @functools.cache
-def _temp_folders() -> set[Path]:
-    return {Path(tempfile.gettempdir()).resolve(), Path("/tmp").resolve()}
+def _temp_folders() -> set[str]:
+    return {os.path.realpath(tempfile.gettempdir()), os.path.realpath("/tmp")}
 
 
-def _within(path: Path, folder: Path) -> bool:
+def _within(path: StrPath, folder: StrPath) -> bool:
     return f"{path}/".startswith(f"{str(folder).rstrip('/')}/")  # `is_relative_to` is twenty times slower
-
-
-@functools.cache
-def installation() -> set[Path]:
-    """The Python installation. Not all of `sys.path`, which may name a project folder with its secrets."""
-    found = {sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib", "scripts")}
-    found.update(site.getsitepackages(), [site.getusersitepackages()] * bool(site.ENABLE_USER_SITE))
-    for prefix in (sys.prefix, sys.base_prefix):
-        found.update(os.path.join(prefix, name) for name in ("bin", "lib", "lib64", "pyvenv.cfg"))
-    for name in _OUR_PACKAGES:
-        if spec := importlib.util.find_spec(name):
-            found.update(spec.submodule_search_locations or ())
-    return {Path(path).resolve() for path in found}
 
 
 def make_policy(
@@ -125,9 +118,9 @@ def make_policy(
 ) -> Policy:
     """`secret` is what confined code must never read, and `code` what the host runs."""
     hidden = [path.resolve() for path in secret]
-    guarded = [*hidden, *(path.resolve() for path in code), *installation()]
+    guarded = [*hidden, *(path.resolve() for path in code), *(installation.paths() if write else ())]
     # Below these, a file is harmless; in them, it could replace a module or another runtime's socket.
-    searched = [*(Path(path).resolve() for path in sys.path if path), *_temp_folders()]
+    searched = [*(Path(path).resolve() for path in sys.path if path), *map(Path, _temp_folders())]
     for grant in (path.resolve() for path in write):
         covered = [path for path in (*guarded, *searched) if _within(path, grant)]
         if covered := covered or [path for path in guarded if _within(grant, path)]:
@@ -141,15 +134,21 @@ def make_policy(
     return Policy(read_paths, write_paths, list(map(str, hidden)), network, memory_mb)
 
 
-def _without(path: Path, hidden: list[Path]) -> Iterator[tuple[Path, bool]]:
+def _without(path: str, hidden: list[str]) -> Iterator[tuple[str, bool]]:
     """Landlock can only allow. So a folder that holds something hidden is allowed entry by entry."""
-    temps = _temp_folders()
-    if any(_within(path, other) for other in hidden) or (path.parent in temps and path.name.startswith("hostbridge-")):
+    if not any(_within(path, other) for other in hidden):
+        yield from _parts(path, set(hidden), [*hidden, *_temp_folders()])
+
+
+def _parts(path: str, hidden: set[str], sensitive: list[str]) -> Iterator[tuple[str, bool]]:
+    parent, name = os.path.split(path)
+    if path in hidden or (name.startswith("hostbridge-") and parent in _temp_folders()):
         return
-    if not any(_within(other, path) for other in (*hidden, *temps)):
+    inside = os.path.join(path, "")
+    if not (below := [other for other in sensitive if other == path or other.startswith(inside)]):
         yield path, True
     elif os.access(path, os.R_OK):
         yield path, False
-        for entry in path.iterdir():
+        for entry in os.scandir(path):
             if not entry.is_symlink():
-                yield from _without(entry, hidden)
+                yield from _parts(entry.path, hidden, below)

@@ -89,10 +89,10 @@ class NativeBackend:
 
         def setup(folder: Path) -> dict[str, Any]:
             limits = {"max_bytes": int(config.files.max_mb * MB), "cpu_s": config.timeout_s}
-            return {"policy": policy._asdict(), "scratch": str(folder), **limits}
+            return {"policy": policy._asdict(), "scratch": str(folder / "scratch"), **limits}
 
         link = await WorkerLink.fork(await self._template.server(), config, setup)
-        return _NativeGuest(link, self._watch, config, [link.folder, *workspace])
+        return _NativeGuest(link, self._watch, config, [link.folder / "scratch", *workspace])
 
     async def close(self) -> None:
         await self._template.close()
