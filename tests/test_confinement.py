@@ -142,7 +142,7 @@ from hostbridge.processes import confinement, linux
 linux.landlock_abi = lambda: {abi}
 linux.has_namespaces = lambda: False
 context = json.load(sys.stdin)
-confinement.confine(confinement.make_policy([], [], False, 512, [], [])._asdict(), pathlib.Path(sys.argv[1]))
+confinement.confine(confinement.make_policy([], [], False, 512, 64, [], [])._asdict(), pathlib.Path(sys.argv[1]))
 {ATTEMPTS}
 print([name for name, outcome in outcomes.items() if outcome == 'allowed'])
 """

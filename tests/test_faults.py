@@ -7,6 +7,7 @@ import hashlib
 import json
 import os
 import random
+import re
 import resource
 import shutil
 import signal
@@ -172,6 +173,31 @@ asyncio.run(main())
         "['before', 'after'] ok",
         "['ok', 'denied', 'ok', 'ok']",
     ]
+
+
+async def test_on_a_disk_smaller_than_its_limit_an_endless_writer_leaves_room_for_its_sibling(short_tmp):
+    script = f"""
+import asyncio, os, subprocess, sys
+sys.path.insert(0, {str(Path(__file__).parent)!r})
+from hostbridge import Session
+from support import obedient
+os.mkdir("disk")
+subprocess.run("mount -t tmpfs -o size=200m tmpfs disk".split(), check=True)
+os.environ["TMPDIR"] = os.path.abspath("disk")
+writers = [
+    "with open('big', 'wb') as file:\\n for n in range(300): file.write(bytes(1 << 20))",
+    "import time\\nfor n in range(300): open(str(n), 'wb').write(bytes(1 << 20)); time.sleep(0.005)",
+]
+sibling = "import time\\nfor n in range(200): open('note', 'wb').write(bytes(1 << 19)); time.sleep(0.01)\\nfinish('fine')"
+async def main():
+    async with Session(model=obedient(), kernel=False) as session:
+        for writer in writers:
+            print(repr(await asyncio.gather(session.ask(writer), session.ask(sibling), return_exceptions=True)))
+asyncio.run(main())
+"""
+    one_file, many_files = await in_a_mount_namespace(script, short_tmp)
+    assert re.search("less on a small disk.*'fine'", one_file)
+    assert re.search("more than was left free on the disk.*'fine'", many_files)
 
 
 async def test_a_read_only_cache_serves_if_it_is_whole_and_says_so_if_it_is_empty(tmp_path):

@@ -215,4 +215,6 @@ class Host:
         secret = [paths.home(), paths.cache(), paths.user_config().parent, LOCAL_FILE, *self._loaded.files]
         code = [*self._handler_files(), *self.config.skills, *filter(None, [agents.templates])]
         hidden = [*secret, Path(jupyter_runtime_dir())]
-        return confinement.make_policy(agents.read, agents.write, agents.network, agents.memory_mb, hidden, code)
+        return confinement.make_policy(
+            agents.read, agents.write, agents.network, agents.memory_mb, agents.scratch_mb, hidden, code
+        )

@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import contextlib
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,19 +13,21 @@ from ..broker import Port
 from ..cells import Cell
 from ..kernels.kernel import Kernel
 from ..processes.confinement import Policy
-from ..processes.memory import MemoryWatch
 from ..processes.template import Template
+from ..processes.watch import Watch
 from .runtime import Setup
 
 _SPARES_AT_FIRST, _SPARES = 1, 6  # a session that has used one kernel is likely to fan out
 _SETTLE_S = 0.002  # the answer goes out first
+_FILE_TOO_LARGE = re.compile(r"\[Errno 27\]|File size limit exceeded")  # from Python, and from a shell
 
 
 class ConfinedKernels:
     """Starts kernels under one policy. A few are kept ready, since a kernel needs nothing of its agent to start."""
 
     def __init__(self, template: Template, policy: Policy) -> None:
-        self.watch = MemoryWatch(policy.memory_mb)
+        self.policy = policy
+        self.watch = Watch(policy)
         self._template = template
         self._setup: dict[str, Any] = {"policy": policy._asdict()}
         self._spares: collections.deque[asyncio.Task[Kernel]] = collections.deque()
@@ -81,7 +84,7 @@ class KernelRuntime:
     async def start(self, port: Port, setup: Setup) -> None:
         self._exits.enter_context(self._kernels.in_use())
         self._kernel = kernel = await self._kernels.take()
-        self._exits.enter_context(self._kernels.watch.over(kernel.child))
+        self._exits.enter_context(self._kernels.watch.over(kernel.child, kernel.manager.provisioner.scratch))
         await kernel.attach(port, {"skills": setup.skills})
         if setup.context and (error := (await kernel.execute(f"%fetch_context {setup.context}", silent=True)).error):
             problem = f"{error.type}: {error.message}"
@@ -89,7 +92,14 @@ class KernelRuntime:
 
     async def execute(self, code: str) -> Cell:
         assert self._kernel is not None
-        return await self._kernel.execute(code)
+        cell = await self._kernel.execute(code)
+        if _FILE_TOO_LARGE.search(cell.transcript()):
+            limit = f"{self._kernels.policy.scratch_mb:,g} MB (agents.scratch_mb)"
+            note = (
+                f"\nA file may hold {limit}, or less on a small disk. So may the whole scratch folder: delete some.\n"
+            )
+            cell.outputs.append({"output_type": "stream", "name": "stderr", "text": note})
+        return cell
 
     async def time_out(self) -> None:
         if self._kernel:

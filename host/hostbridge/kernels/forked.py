@@ -21,8 +21,7 @@ def preload(args: list[str], report: Callable[[str], None]) -> tuple[dict[str, A
     def main(lifeline: socket.socket, setup: dict[str, Any]) -> None:
         connection_file = Path(setup["connection_file"])
         if policy := setup.get("policy"):
-            sockets = connection_file.parent
-            confinement.confine(policy, sockets.with_name("scratch"), sockets)
+            confinement.confine(policy, Path(setup["scratch"]), connection_file.parent)
         else:
             os.environ.update(setup["env"])
             os.chdir(setup["cwd"])

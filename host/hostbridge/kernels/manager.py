@@ -1,6 +1,7 @@
 """jupyter_client's KernelManager, with a provisioner that forks kernels from a template and talks over IPC."""
 
 import asyncio
+import contextlib
 import os
 import signal
 from pathlib import Path
@@ -32,6 +33,8 @@ class ForkProvisioner(KernelProvisionerBase):
     setup: dict[str, Any]
     child: Child | None = None
     folder: Path | None = None
+    scratch: Path
+    _removal: asyncio.Task[None] | None = None
     info: dict[str, Any]
     last_words = ""
 
@@ -47,11 +50,13 @@ class ForkProvisioner(KernelProvisionerBase):
         assert isinstance(manager, AsyncKernelManager)
         server = await self.template.server()
         self.folder = server.new_folder()
-        sockets = self.folder / "ipc"
+        sockets, self.scratch = self.folder / "ipc", self.folder / "scratch"
         sockets.mkdir()
         manager.ip, manager.connection_file = str(sockets / "k"), str(sockets / "kernel.json")
         manager.write_connection_file()
-        self.child = child = await server.fork({**self.setup, "connection_file": manager.connection_file}, 1 << 16)
+        places = {"connection_file": manager.connection_file, "scratch": str(self.scratch)}
+        self.child = child = await server.fork(self.setup | places, 1 << 16)
+        child.exited.add_done_callback(self._free_the_disk)
         child.on_output = self._remember
         # The kernel speaks on its lifeline once its sockets are bound, so nothing has to poll or reconnect.
         bound: asyncio.Future[packets.Packet] = asyncio.get_running_loop().create_future()
@@ -84,6 +89,8 @@ class ForkProvisioner(KernelProvisionerBase):
     async def cleanup(self, restart: bool = False) -> None:
         if self.child:
             await self.child.end()
+        if self._removal:
+            await self._removal
         if folder := self.folder:
             await in_thread(lambda: remove_tree(folder))
 
@@ -92,6 +99,16 @@ class ForkProvisioner(KernelProvisionerBase):
         self.child.drain()
         cause = self.child.killed_for or f"it {system.describe_exit(self.child.exited.result())}"
         return f"{cause}; its last output was:\n{self.last_words}" if self.last_words.strip() else cause
+
+    def _free_the_disk(self, exited: object) -> None:
+        """A kernel that was ended for a limit between two cells is not closed until the next."""
+
+        def remove() -> None:
+            with contextlib.suppress(OSError):  # `cleanup` tries again
+                remove_tree(self.scratch)
+
+        if self.child and self.child.killed_for:
+            self._removal = asyncio.create_task(in_thread(remove))
 
     def _remember(self, name: str, text: str) -> None:
         if name == "stderr":

@@ -2,15 +2,16 @@
 
 import functools
 import os
+import resource
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..config import ConfigError
-from . import confined_site, installation
-from .files import StrPath
+from ..config import MB, ConfigError
+from . import confined_site, installation, system
+from .files import StrPath, free_bytes
 
 _SYSTEM = """
     /bin /lib /lib32 /lib64 /sbin /usr/bin /usr/lib /usr/lib32 /usr/lib64 /usr/libexec /usr/sbin /usr/share
@@ -32,6 +33,7 @@ class Policy(NamedTuple):
     hidden: list[str]  # not readable even below a `read` entry
     network: bool
     memory_mb: int
+    scratch_mb: float  # also bounds any one file that it writes
 
 
 def why_not() -> str | None:
@@ -75,7 +77,11 @@ def confine(policy: dict[str, Any], scratch: Path, sockets: Path | None = None) 
     for path in {*_always_readable(), *map(os.path.realpath, readable)}:
         for part, is_whole in _without(path, hidden):
             (files if is_whole else folders).append(part)
-    linux.confine(files, folders, [str(scratch), *rules.write], sockets, rules.network, rules.memory_mb << 20)
+    writable = [str(scratch), *rules.write]
+    # One file can grow faster than any watch looks, so on a small disk it gets only a part of what is free.
+    share = max(max(map(free_bytes, writable)) // 3, MB)
+    system.lower_limit(resource.RLIMIT_FSIZE, min(int(rules.scratch_mb * MB), share))
+    linux.confine(files, folders, writable, sockets, rules.network, rules.memory_mb * MB)
     os.chdir(scratch)
     confined_site.prune_path()
     os.environ["GIT_CONFIG_NOSYSTEM"] = "1"  # git gives up at a file of settings that it may not read
@@ -113,6 +119,7 @@ def make_policy(
     write: Sequence[Path],
     network: bool,
     memory_mb: int,
+    scratch_mb: int,
     secret: Iterable[Path],
     code: Iterable[Path],
 ) -> Policy:
@@ -131,7 +138,7 @@ def make_policy(
         if not grant.exists():
             raise ConfigError(f"{grant} is granted to agents, but does not exist")
     read_paths, write_paths = ([str(path.resolve()) for path in paths] for paths in (read, write))
-    return Policy(read_paths, write_paths, list(map(str, hidden)), network, memory_mb)
+    return Policy(read_paths, write_paths, list(map(str, hidden)), network, memory_mb, scratch_mb)
 
 
 def _without(path: str, hidden: list[str]) -> Iterator[tuple[str, bool]]:

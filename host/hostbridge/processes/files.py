@@ -19,25 +19,28 @@ class TooDeepError(OSError):
     pass
 
 
-def walk(root: StrPath, live: bool = False) -> Iterator[tuple[str, os.stat_result, int]]:
+def walk(
+    root: StrPath, live: bool = False, ignoring: tuple[type[OSError], ...] = ()
+) -> Iterator[tuple[str, os.stat_result, int]]:
     """Each entry's relative name, its status and its open folder. Folders come before what they hold.
 
-    With `live`, entries may vanish or change kind meanwhile.
+    With `live`, entries may vanish or change kind meanwhile. One that raises an error of `ignoring` is passed over.
     """
+    tolerance = contextlib.suppress(*ignoring, *(FileNotFoundError, NotADirectoryError) * live)
     fd = os.open(root, _FOLDER)
     try:
-        yield from _walk(fd, "", 1, contextlib.suppress(FileNotFoundError, NotADirectoryError) if live else None)
+        yield from _walk(fd, "", 1, tolerance)
     finally:
         os.close(fd)
 
 
 def _walk(
-    fd: int, prefix: str, depth: int, tolerance: contextlib.suppress | None
+    fd: int, prefix: str, depth: int, tolerance: contextlib.suppress
 ) -> Iterator[tuple[str, os.stat_result, int]]:
     if depth > MAX_FOLDER_DEPTH:
         raise TooDeepError(f"folders are nested more than {MAX_FOLDER_DEPTH} deep")
     for name in sorted(os.listdir(fd)):
-        with tolerance or contextlib.nullcontext():
+        with tolerance:
             status = os.lstat(name, dir_fd=fd)
             yield prefix + name, status, fd
             if stat.S_ISDIR(status.st_mode):
@@ -46,6 +49,12 @@ def _walk(
                     yield from _walk(inner, f"{prefix}{name}/", depth + 1, tolerance)
                 finally:
                     os.close(inner)
+
+
+def free_bytes(folder: StrPath) -> int:
+    """What can still be written on its disk."""
+    disk = os.statvfs(folder)
+    return disk.f_bavail * disk.f_frsize
 
 
 def remove_tree(root: StrPath) -> None:

@@ -14,8 +14,8 @@ from .. import paths
 from ..broker import Port
 from ..config import MB, SandboxConfig
 from ..processes import confinement, recipes, system
-from ..processes.memory import MemoryWatch
 from ..processes.template import Template
+from ..processes.watch import Watch
 from ..threads import in_thread
 from .backend import Guest, OnOutput, OnStep, Order, Site
 from .link import WorkerLink
@@ -26,7 +26,7 @@ _GROUP_END_S = 5
 
 
 class _NativeGuest:
-    def __init__(self, link: WorkerLink, watch: MemoryWatch, config: SandboxConfig, folders: list[Path]) -> None:
+    def __init__(self, link: WorkerLink, watch: Watch, config: SandboxConfig, folders: list[Path]) -> None:
         self.evidence: dict[str, Any] = {"backend": "native", "process_group": link.child.pid}
         self._link = link
         self._files = config.files
@@ -77,19 +77,19 @@ class NativeBackend:
     def __init__(self, config: SandboxConfig) -> None:
         self._config = config
         self._template = Template(recipes.NATIVE)
-        self._watch = MemoryWatch(config.memory_mb)
+        hidden = [str(paths.home()), str(paths.cache())]
+        self._policy = confinement.Policy([], [], hidden, False, config.memory_mb, config.files.max_mb)
+        self._watch = Watch(self._policy)
 
     async def prepare(self, on_step: OnStep | None = None) -> Site:
         return Site((await self._template.server()).folder, "")
 
     async def acquire(self, order: Order) -> Guest:
         config, workspace = self._config, [order.workspace] if order.workspace else []
-        hidden = [str(paths.home()), str(paths.cache())]
-        policy = confinement.Policy([], list(map(str, workspace)), hidden, False, config.memory_mb)
+        policy = self._policy._replace(write=list(map(str, workspace)))
 
         def setup(folder: Path) -> dict[str, Any]:
-            limits = {"max_bytes": int(config.files.max_mb * MB), "cpu_s": config.timeout_s}
-            return {"policy": policy._asdict(), "scratch": str(folder / "scratch"), **limits}
+            return {"policy": policy._asdict(), "scratch": str(folder / "scratch"), "cpu_s": config.timeout_s}
 
         link = await WorkerLink.fork(await self._template.server(), config, setup)
         return _NativeGuest(link, self._watch, config, [link.folder / "scratch", *workspace])

@@ -87,7 +87,6 @@ def preload(args: list[str], report: Callable[[str], None]) -> tuple[dict[str, A
 
 
 def _main(channel: socket.socket, setup: dict[str, Any]) -> None:
-    system.lower_limit(resource.RLIMIT_FSIZE, setup["max_bytes"])
     system.lower_limit(resource.RLIMIT_CPU, math.ceil(setup["cpu_s"] * (os.cpu_count() or 1)) + 1)
     confinement.confine(setup["policy"], Path(setup["scratch"]))
     for workspace in setup["policy"]["write"]:
