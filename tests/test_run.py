@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -329,6 +330,14 @@ async def test_cancelling_the_task_ends_the_guest_and_raises(sandbox):
     with pytest.raises(asyncio.CancelledError):
         await running
     assert tools.seen == ["started ", "cancelled "]
+
+
+async def test_a_plain_thread_cancels_a_run_without_waiting_for_the_loop(sandbox):
+    running = asyncio.create_task(sandbox.run("await host.slow.read(600)", run_id="doomed"))
+    await until(lambda: tools.seen)
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(sandbox.cancel, "doomed").result(timeout=10) == 1
+    assert (await running).status == "cancelled"
 
 
 async def test_closing_the_sandbox_answers_its_runs(guest):

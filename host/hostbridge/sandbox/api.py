@@ -98,7 +98,7 @@ class Sandbox:
         return Image(await self._at_home(preparing), self)
 
     def cancel(self, run_id: str | None = None) -> int:
-        """End the Runs of that id, or all, with the status `cancelled`. Returns how many there were."""
+        """End the Runs of that id, or all, with the status `cancelled`, from any thread. Returns their number."""
         return self._open().cancel(run_id)
 
     def _at_home(self, work: Coroutine[Any, Any, T]) -> Awaitable[T]:

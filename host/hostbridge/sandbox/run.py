@@ -124,11 +124,15 @@ class Run:
         return self.response
 
     def stop(self, reason: HostError) -> None:
-        """End the Run early, with a response. Once cleanup has begun it is too late, and does nothing."""
+        """End the Run early, with a response, from any thread. Once cleanup has begun it is too late."""
+        if live := self._live:
+            # Not at once: the Run's own task may be the caller, and would be cancelled in its cleanup.
+            live.get_loop().call_soon_threadsafe(self._interrupt, reason)
+
+    def _interrupt(self, reason: HostError) -> None:
         if self._live and self._stop is None:
             self._stop = reason
-            # Not at once: the Run's own task may be the caller, and would be cancelled in its cleanup.
-            asyncio.get_running_loop().call_soon(lambda: self._live and self._live.cancel())
+            self._live.cancel()
 
     # 1. Admission
 

@@ -76,7 +76,8 @@ class Sandboxes:
         return str(response.result)
 
     def cancel(self, run_id: str | None = None) -> int:
-        runs = [run for run in self._runs if run_id in (None, run.response.run_id)]
+        """Any thread may call this, so it goes through a copy of the Runs."""
+        runs = [run for run in list(self._runs) if run_id in (None, run.response.run_id)]
         for run in runs:
             run.stop(HostError("the Run was cancelled", "cancelled"))
         return len(runs)
