@@ -1,6 +1,7 @@
 """The seams beside the default path: prepared images, streaming, and the native backend."""
 
 import asyncio
+import contextlib
 import os
 
 import pytest
@@ -161,6 +162,14 @@ await host.sandbox.feed(handle=handle, code='total * 21')
 ''.join(event['text'] for event in heard), (await host.sandbox.seal(handle=handle))['result']
 """
     assert await value(session, code) == ("2\n", 42)
+
+
+@pytest.mark.parametrize("ending", ["finish(1)", "1 / 0"])
+async def test_a_run_that_an_agent_left_open_ends_with_it_and_frees_its_slot(guest, open_session, ending):
+    session = await open_session(model=obedient(), agents={"runtime": "sandbox"}, sandbox={"max_parallel": 1})
+    with contextlib.suppress(HostError):
+        await session.ask(f"await host.sandbox.feed(handle=await host.sandbox.open(code=''), code='1\\n'); {ending}")
+    assert await asyncio.wait_for(session.ask("finish((await host.sandbox.run(code='7'))['result'])"), 30) == 7
 
 
 @confined

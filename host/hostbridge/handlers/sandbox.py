@@ -94,6 +94,8 @@ class Runs(Family):
         run.task = asyncio.create_task(self.host.sandboxes.run({"code": "", **payload}, caller, run.source()))
         loop = asyncio.get_running_loop()
         run.task.add_done_callback(lambda _: key in self._open and loop.call_later(IDLE_S, self._open.pop, key, None))
+        if life := self.caller(ctx).life:
+            life.add_done_callback(lambda _: self._abandon(key))
         return key[1]
 
     @handler("sandbox.feed", effect="external_read", timeout_s=None)
@@ -120,6 +122,11 @@ class Runs(Family):
     async def release(self, image: str) -> None:
         """Drop a prepared image."""
         self.host.sandboxes.images.release(image)
+
+    def _abandon(self, key: tuple[str | None, str]) -> None:
+        """Its agent has ended, so nobody is left to seal it."""
+        if run := self._open.pop(key, None):
+            run.task.cancel()
 
     def _find(self, handle: str, ctx: Context) -> _OpenRun:
         if (ctx.agent_id, handle) not in self._open:
