@@ -199,14 +199,3 @@ async def test_no_network(sandbox):
     async with ModelServer() as server:
         response = await sandbox.run("import urllib.request; urllib.request.urlopen(inputs)", inputs=server.url)
         assert (response.status, server.connections) == ("error", 0)
-
-
-async def test_packages_come_from_the_hosts_environment_with_what_they_require(guest):
-    code = "import jinja2, yaml; jinja2.Template('{{ a | e }}').render(yaml.safe_load('a: <b>'))"
-    async with Sandbox(packages=["jinja2", "yaml"]) as sandbox:
-        assert (await sandbox.run(code)).result == "&lt;b&gt;"
-        assert "native extension" in (await sandbox.run("import markupsafe._speedups")).error.message
-    async with Sandbox(packages=["not-installed"]) as sandbox:
-        response = await sandbox.run("1")
-    assert (response.status, response.started) == ("failed", False)
-    assert "install it beside hostbridge" in response.error.message

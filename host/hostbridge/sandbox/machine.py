@@ -2,7 +2,8 @@
 
 import ctypes
 import os
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -41,19 +42,25 @@ def _write(value: _StringValue, packet: bytes) -> None:
 
 
 class Machine:
-    """`send` and `receive` are the guest's two imports. They must not raise, since no C caller would notice."""
+    """`send` and `receive` are the guest's way to the host. They must not raise, since no C caller would notice."""
 
     send: Callable[[bytes], None]
     receive: Callable[[float], bytes]
 
     def __init__(self, folder: Path) -> None:
+        self.folder = folder
         self.root = str(folder / artifact.ROOT)
         self.engine = new_engine()
         self.component = Component.deserialize_file(self.engine, str(folder / artifact.COMPILED))
         self.exports = {name: self.component.get_export_index(name) for name in ("warm", "align", "execute")}
         self.linker = Linker(self.engine)
         self.linker.add_wasip2()
-        self._imports = {b"send": _Import(self._send), b"receive": _Import(self._receive)}
+        self.cpu_origin_ns = 0
+        self._imports = {
+            b"send": _Import(self._send),
+            b"receive": _Import(self._receive),
+            b"cpu-time": _Import(self._cpu_time),
+        }
         with self.linker.root() as root:
             for name, function in self._imports.items():
                 callback: Any = ctypes.cast(function, ffi.wasmtime_component_func_callback_t)
@@ -71,12 +78,31 @@ class Machine:
         _write(_StringValue.from_address(results), self.receive(seconds))
         return 0
 
+    def _cpu_time(self, data: int, context: int, kind: int, arguments: int, count: int, results: int, _: int) -> int:
+        _StringValue.from_address(results).kind = ffi.WASMTIME_COMPONENT_U64.value
+        used = time.process_time_ns() - self.cpu_origin_ns
+        ctypes.c_uint64.from_address(results + _StringValue.size.offset).value = used
+        return 0
+
+
+def load(cache: Path, packages: Sequence[str], report: Callable[[str], None]) -> tuple[Machine, str]:
+    """The guest and its artifact's hash. It is built first, if need be."""
+    folder, sha256 = artifact.ensure(cache, packages, report)
+    try:
+        return Machine(folder), sha256
+    except wasmtime.WasmtimeError:  # intact, but compiled for another kind of processor
+        (folder / artifact.MANIFEST).unlink(missing_ok=True)
+        folder, sha256 = artifact.ensure(cache, packages, report)
+        return Machine(folder), sha256
+
 
 class Instance:
-    """One fresh guest. It has no environment, arguments, stdin or network, and only these folders."""
+    """One fresh guest. It has no environment, stdin or network, and only these folders."""
 
     def __init__(self, machine: Machine, memory_bytes: int, folders: Mapping[str, str]) -> None:
+        machine.cpu_origin_ns = time.process_time_ns()  # a worker has one guest after another
         wasi = wasmtime.WasiConfig()
+        wasi.argv = ["<sandbox>"]
         wasi.inherit_stdout()
         wasi.inherit_stderr()
         wasi.preopen_dir(machine.root, "/", fs_mutable=False)

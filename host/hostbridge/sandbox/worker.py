@@ -18,9 +18,9 @@ from hostbridge_protocol.errors import describe
 
 from ..processes.files import remove_tree
 from ..processes.forkserver import ChildMain, read_packet
-from . import artifact, memory
+from . import memory
 from .engine import THREAD_STACK_BYTES
-from .machine import Instance, Machine
+from .machine import Instance, Machine, load
 from .quota import Quota
 
 _MAX_WAIT_S = 86_400.0
@@ -30,13 +30,7 @@ _PIECE_BYTES = 1 << 19
 
 def preload(args: list[str], report: Callable[[str], None]) -> tuple[dict[str, Any], ChildMain]:
     cache, *packages = args
-    folder, sha256 = artifact.ensure(Path(cache), packages, report)
-    try:
-        machine = Machine(folder)
-    except wasmtime.WasmtimeError:  # intact, but compiled for another kind of processor
-        (folder / artifact.MANIFEST).unlink(missing_ok=True)
-        folder, sha256 = artifact.ensure(Path(cache), packages, report)
-        machine = Machine(folder)
+    machine, sha256 = load(Path(cache), packages, report)
     return {"artifact_sha256": sha256}, partial(_main, machine)
 
 

@@ -5,14 +5,14 @@ During the build the standard library is the folder /python and /0 is writable. 
 """
 
 import array
-import compileall
 import contextlib
+import functools
 import gc
 import importlib
 import importlib.util
+import linecache
 import marshal
 import os
-import py_compile
 import sys
 import types
 import zipfile
@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import Any
 
 _ROOT = Path("/0/root")
+_FROZEN_HOME = "/python/lib/python3.14/"
 _LARGEST_HEAP = 48 << 20
 _MOST_HOLES = 50_000
 _KEPT: list[object] = []
@@ -51,8 +52,6 @@ def export_library() -> None:
                 folders[:] = sorted(set(folders) - _LEFT_OUT)
                 for path in sorted(Path(folder, name) for name in files):
                     _export(archive, str(path.relative_to(base)), path.read_bytes())
-    unchecked = py_compile.PycInvalidationMode.UNCHECKED_HASH
-    compileall.compile_dir(_ROOT / "packages", ddir="/packages", quiet=2, invalidation_mode=unchecked)
 
 
 def _export(archive: zipfile.ZipFile, name: str, data: bytes) -> None:
@@ -89,18 +88,34 @@ def use_exported_library() -> None:
     for name, module in sys.modules.items():
         if name.partition(".")[0] == "tzdata":
             module.__path__ = [f"/python/{name.replace('.', '/')}"]
-        if hasattr(module, "__path__") and module.__path__ and module.__path__[0].startswith("/python/"):
-            # Its resources and its submodules are in the archive from now on.
-            loader: Any = zipimport.zipimporter.__new__(zipimport.zipimporter)
-            parent = os.path.dirname(module.__path__[0]).removeprefix("/python").lstrip("/")
-            loader.archive, loader.prefix = "/python", parent and f"{parent}/"
-            module.__loader__ = loader
-            if module.__spec__:
-                module.__spec__.loader = loader
+        _load_from_archive(module)
     sys.path[:] = ["/python", "/packages", ""]
     sys.path_importer_cache.clear()
     sys.dont_write_bytecode = True
     os.environ.clear()
+
+
+def _load_from_archive(module: types.ModuleType) -> None:
+    """A module's source, resources and submodules are in the archive from now on."""
+    spec, file = module.__spec__, vars(module).get("__file__") or ""
+    if spec and spec.origin == "frozen" and file:
+        # Its code names no file, and it looks for one where an installed CPython would have it.
+        module.__file__ = file = file.replace(_FROZEN_HOME, "/python/")
+        name = file.removeprefix("/python/").removesuffix(".py").replace("/", ".")
+        linecache.cache[f"<frozen {name}>"] = linecache.cache[file] = (lambda: _archive("").get_data(file).decode(),)
+        return
+    place = next(iter(vars(module).get("__path__", ())), file)
+    if place.startswith("/python/"):
+        module.__loader__ = _archive(os.path.dirname(place.removeprefix("/python/")))
+        if spec:
+            spec.loader = module.__loader__
+
+
+@functools.cache
+def _archive(folder: str) -> Any:
+    loader: Any = zipimport.zipimporter.__new__(zipimport.zipimporter)
+    loader.archive, loader.prefix = "/python", folder and f"{folder}/"
+    return loader
 
 
 def take_census() -> None:

@@ -5,11 +5,10 @@ import os
 import random
 import sys
 import tempfile
-import time
 import zoneinfo
-from collections.abc import Sequence
 from pathlib import Path
 
+from . import clocks, hashing
 from .loop import GuestLoop
 from .transport import GuestTransport
 
@@ -23,15 +22,11 @@ _NEEDS = {
     "an operating system, which the sandbox does not have": "fcntl grp mmap pwd resource syslog",
 }
 _REASONS = {name: reason for reason, names in _NEEDS.items() for name in names.split()}
-
-_started = 0.0
+_chdir = os.chdir
 
 
 class _Unavailable:
     """The last finder of all: it turns a bare "No module named" into the reason."""
-
-    def __init__(self, native: Sequence[str]) -> None:
-        self._native = set(native)
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         # `importlib.util.find_spec` asks whether a module exists, and must be told no, not raised at.
@@ -39,10 +34,10 @@ class _Unavailable:
             return
         if name in _REASONS:
             why = f"it needs {_REASONS[name]}"
-        elif name in self._native:
-            why = "it is a native extension, which the sandbox cannot load"
         elif name in sys.stdlib_module_names:
             why = "this part of the standard library does not exist on WebAssembly"
+        elif name in _extensions():
+            why = "it is a native extension, which the sandbox cannot load; a kernel agent or a native Run can"
         elif path is None:
             why = "the sandbox has the standard library, and the pure-Python packages in sandbox.packages"
         else:
@@ -50,31 +45,37 @@ class _Unavailable:
         raise ModuleNotFoundError(f"No module named {name!r}: {why}", name=name)
 
 
-def _process_time() -> float:
-    # WASI has no CPU clock. A guest has one thread, so its age is the nearest thing.
-    return time.monotonic() - _started
+def _extensions() -> list[str]:
+    """Those that the build left out of `sandbox.packages`."""
+    listing = Path("/packages/.extensions")
+    return listing.read_text().split() if listing.exists() else []
+
+
+def chdir(path: str | os.PathLike[str]) -> None:
+    """The C library would keep the path as it is spelled, with its links and each `..`."""
+    _chdir(os.path.realpath(path, strict=True))
 
 
 def adapt(transport: GuestTransport) -> None:
     def new_event_loop() -> GuestLoop:
         return GuestLoop(transport)
 
-    sys.meta_path.append(_Unavailable(Path("/0/native.txt").read_text().split()))
-    sys.argv[:] = ["<sandbox>"]
+    sys.meta_path.append(_Unavailable())
     tempfile.tempdir = "/tmp"
     zoneinfo.reset_tzpath([])
-    vars(time).update(sleep=transport.sleep, process_time=_process_time, thread_time=_process_time)
-    vars(time).update(dict.fromkeys(("process_time_ns", "thread_time_ns"), lambda: int(_process_time() * 1e9)))
+    # Packages ask for the user as they are imported. Every file has the owner 0.
+    vars(os).update(dict.fromkeys(("getuid", "geteuid", "getgid", "getegid"), lambda: 0), chdir=chdir)
+    clocks.install(transport)
+    hashing.install()
     for module in (asyncio, asyncio.events):
         vars(module)["new_event_loop"] = new_event_loop
 
 
 def renew(folder: str) -> None:
     """Replace what the snapshot, or a prepared image, would otherwise share between guests."""
-    global _started
-    _started = time.monotonic()
+    clocks.renew()
     random.seed(int.from_bytes(os.urandom(32)))
-    os.chdir(folder)
+    _chdir(folder)
 
 
 def align(more_bytes: int) -> None:
