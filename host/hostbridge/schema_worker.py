@@ -1,5 +1,6 @@
 """The process in which JSON Schemas are compiled and applied. One that spins or overflows only ends it."""
 
+import contextlib
 import resource
 import signal
 import socket
@@ -24,7 +25,9 @@ def preload(args: list[str], report: Callable[[str], None]) -> tuple[dict[str, A
 
 
 def _serve(channel: socket.socket, setup: dict[str, Any]) -> None:
-    system.lower_limit(resource.RLIMIT_DATA, _MEMORY_BYTES)
+    # macOS refuses a limit below the address space in use, which is vast there. The limit on time still holds.
+    with contextlib.suppress(ValueError, OSError):
+        system.lower_limit(resource.RLIMIT_DATA, _MEMORY_BYTES)
     system.lower_limit(resource.RLIMIT_CORE, 0)
     while True:
         text = packets.decode(read_packet(channel)).text

@@ -1,11 +1,13 @@
 """A template process: it loads a module once, then forks a child for each request of the host's.
 
-    python -m hostbridge.processes.forkserver FD MODULE FOLDER [ARG ...]
+    python -m hostbridge.processes.forkserver ROLE FD MODULE FOLDER [ARG ...]
 
 `MODULE.preload(args, report)` returns facts for the host and the function that each child runs.
 The socket FD is also the lifeline. When the host closes it or dies, the template kills every child's
 process group and removes FOLDER. A child reads its own settings from its own socket after the fork,
 so nothing of one child's is in the memory of the next.
+
+ROLE is `fork`; or `exec`, where a bare fork is not safe and each child becomes a new Python with the ROLE `child`.
 """
 
 import contextlib
@@ -18,14 +20,16 @@ import socket
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NoReturn
 
 from hostbridge_protocol import packets, values
 
-from . import system
+from . import spawning, system
 from .files import remove_tree
 
 ChildMain = Callable[[socket.socket, dict[str, Any]], None]
+ChildStart = Callable[[int], None]  # given the descriptor of the child's socket
 
 
 def read_packet(channel: socket.socket) -> bytes:
@@ -43,7 +47,7 @@ def tell(host: socket.socket, **news: Any) -> None:
     host.sendall(packets.encode(packets.REPLY, 0, *values.pack(news)))
 
 
-def serve(host: socket.socket, main: ChildMain) -> None:
+def serve(host: socket.socket, start: ChildStart) -> None:
     """Fork on request until the host goes, and leave no child behind."""
     children: set[int] = set()
     woken, wake = socket.socketpair()
@@ -62,7 +66,7 @@ def serve(host: socket.socket, main: ChildMain) -> None:
                 request, fds, _, _ = socket.recv_fds(host, 1, 3)
                 if not request:
                     return
-                _fork(host, fds, children, main, [host, woken, wake])
+                _fork(host, fds, children, start, [host, woken, wake])
     except ConnectionError:
         pass
     finally:
@@ -72,14 +76,14 @@ def serve(host: socket.socket, main: ChildMain) -> None:
             os.waitpid(pid, 0)
 
 
-def _fork(host: socket.socket, fds: list[int], children: set[int], main: ChildMain, own: list[socket.socket]) -> None:
+def _fork(host: socket.socket, fds: list[int], children: set[int], start: ChildStart, own: list[socket.socket]) -> None:
     try:
         pid = os.fork()
     except OSError as error:
         tell(host, refused=str(error))
     else:
         if pid == 0:
-            _become_child(fds, main, own)
+            _become_child(fds, start, own)
         with contextlib.suppress(OSError):
             os.setpgid(pid, pid)  # on both sides, so that the group exists whichever runs first
         children.add(pid)
@@ -88,9 +92,8 @@ def _fork(host: socket.socket, fds: list[int], children: set[int], main: ChildMa
         os.close(fd)
 
 
-def _become_child(fds: list[int], main: ChildMain, own: list[socket.socket]) -> NoReturn:
-    code = 1
-    try:
+def _become_child(fds: list[int], start: ChildStart, own: list[socket.socket]) -> None:
+    with _then_exit():
         os.setpgid(0, 0)
         system.die_with_parent()
         signal.set_wakeup_fd(-1)
@@ -102,9 +105,25 @@ def _become_child(fds: list[int], main: ChildMain, own: list[socket.socket]) -> 
         for target, fd in enumerate(outputs, start=1):
             os.dup2(fd, target)
             os.close(fd)
-        os.set_inheritable(channel, False)
-        link = socket.socket(fileno=channel)
-        main(link, values.unpack(packets.decode(read_packet(link)).text))
+        start(channel)
+
+
+def _run(main: ChildMain, channel: int) -> None:
+    os.set_inheritable(channel, False)
+    link = socket.socket(fileno=channel)
+    main(link, values.unpack(packets.decode(read_packet(link)).text))
+
+
+def _exec(arguments: list[str], channel: int) -> NoReturn:
+    os.set_inheritable(channel, True)
+    os.execv(sys.executable, [*spawning.command("child", channel), *arguments])
+
+
+@contextlib.contextmanager
+def _then_exit() -> Iterator[None]:
+    code = 1
+    try:
+        yield
         code = 0
     except (EOFError, ConnectionError):
         code = 0
@@ -148,7 +167,10 @@ def _dying_with(host: socket.socket) -> Iterator[None]:
 
 
 def main() -> None:
-    fd, module, folder, *args = sys.argv[1:]
+    role, fd, module, folder, *args = sys.argv[1:]
+    if role == "child":
+        with _then_exit():
+            _run(importlib.import_module(module).preload(args, lambda step: None)[1], int(fd))
     host = socket.socket(fileno=int(fd))
     host.set_inheritable(False)
     try:
@@ -161,7 +183,7 @@ def main() -> None:
     system.adopt_orphans()
     try:
         tell(host, ready=facts)
-        serve(host, child_main)
+        serve(host, partial(_run, child_main) if role == "fork" else partial(_exec, [module, folder, *args]))
     finally:
         remove_tree(folder)
         os._exit(0)

@@ -30,22 +30,33 @@ class Spawned(NamedTuple):
 _early: dict[Recipe, Spawned] = {}
 
 
+def command(role: str, fd: int) -> list[str]:
+    """How `forkserver` is run, up to its MODULE."""
+    return [sys.executable, "-P", "-m", f"{__package__}.forkserver", role, str(fd)]
+
+
 def spawn_early(recipe: Recipe) -> None:
     """For the first Template of this recipe. If none comes, the process ends with this one."""
     _early[recipe] = spawn(recipe)
+
+
+def _holds_sockets(folder: str) -> bool:
+    """ZeroMQ takes a socket's path as UTF-8, which an undecodable name is not."""
+    fits = folder.isprintable() and len(os.fsencode(folder)) <= _LONGEST_TEMP_PATH
+    return fits and os.path.isabs(folder) and os.path.isdir(folder) and os.access(folder, os.W_OK)
 
 
 def spawn(recipe: Recipe) -> Spawned:
     if recipe in _early:
         return _early.pop(recipe)
     temp = os.environ.get("TMPDIR") or "/tmp"
-    usable = len(temp) <= _LONGEST_TEMP_PATH and os.path.isabs(temp) and os.path.isdir(temp)
-    folder = Path(temp if usable else "/tmp", f"hostbridge-{os.urandom(8).hex()}")
+    folder = Path(temp if _holds_sockets(temp) else "/tmp", f"hostbridge-{os.urandom(8).hex()}")
     names = _INHERITED.split()
     env = {name: value for name, value in os.environ.items() if name in names or name.startswith("LC_")}
     control, far = socket.socketpair()
     with far:
-        server = [sys.executable, "-P", "-m", f"{__package__}.forkserver", str(far.fileno())]
+        # macOS's system libraries abort in a fork that does not go on to exec.
+        server = command("fork" if sys.platform == "linux" else "exec", far.fileno())
         try:
             # In a session of its own, out of reach of the terminal's Ctrl-C.
             process = subprocess.Popen(

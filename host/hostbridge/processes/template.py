@@ -10,7 +10,7 @@ import socket
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from hostbridge_protocol import packets, values
 from hostbridge_protocol.errors import HostError
@@ -66,6 +66,14 @@ class Child:
         return TextPipe(fd, lambda text: self.on_output(name, text))
 
 
+class _Fork(NamedTuple):
+    """A request that the template has not answered."""
+
+    child: Child
+    started: asyncio.Future[None]
+    far_ends: contextlib.ExitStack  # macOS may lose a descriptor that is closed while it is on its way
+
+
 class ForkServer:
     """The conversation with one template process, from its loading to its end."""
 
@@ -76,7 +84,7 @@ class ForkServer:
         self._on_step = on_step
         self._control = PacketStream(control)
         self._control.listen(self._hear, self._on_end)
-        self._forking: collections.deque[tuple[Child, asyncio.Future[None]]] = collections.deque()
+        self._forking: collections.deque[_Fork] = collections.deque()
         self._children: dict[int, Child] = {}
         self._slots = asyncio.Semaphore(_FORKS_IN_FLIGHT)
         self._names = itertools.count()
@@ -103,10 +111,11 @@ class ForkServer:
                     fds.append(write)
                 socket.send_fds(self._control.socket, [b"f"], fds)
                 ours.pop_all()
+                far_ends = theirs.pop_all()
             child = Child(channel, pipes, max_packet_bytes)
             child.stream.send(packets.encode(packets.SETUP, 0, *values.pack(dict(setup))))
             started = asyncio.get_running_loop().create_future()
-            self._forking.append((child, started))
+            self._forking.append(_Fork(child, started, far_ends))
             try:
                 await started
             except BaseException:
@@ -132,7 +141,8 @@ class ForkServer:
         elif not self.ready.done():
             self.ready.set_exception(HostError(news["refused"], "start_failed"))
         else:
-            child, started = self._forking.popleft()
+            child, started, far_ends = self._forking.popleft()
+            far_ends.close()
             if "started" in news:
                 child.pid = news["started"]
                 self._children[child.pid] = child
@@ -144,7 +154,9 @@ class ForkServer:
                 started.set_exception(HostError(f"cannot start a process: {news['refused']}", "start_failed"))
 
     def _on_end(self, error: HostError | None) -> None:
-        unanswered: list[asyncio.Future[Any]] = [self.ready, *(started for _, started in self._forking)]
+        unanswered: list[asyncio.Future[Any]] = [self.ready, *(fork.started for fork in self._forking)]
+        for fork in self._forking:
+            fork.far_ends.close()
         for waiting in unanswered:
             if not waiting.done():
                 waiting.set_exception(HostError("the template process ended unexpectedly", "worker_lost"))
