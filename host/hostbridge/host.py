@@ -25,7 +25,7 @@ from .models.calls import ModelCalls
 from .models.catalog import Catalog
 from .models.ledger import Ledger
 from .plan import Plan, granted
-from .processes import confinement, recipes
+from .processes import confinement, descriptors, recipes
 from .processes.template import Template
 from .sandbox.service import Sandboxes
 from .schemas import SchemaChecker
@@ -73,7 +73,7 @@ class Host:
         model: Model | None = None,
         resuming: str | None = None,
     ) -> None:
-        self.config = config = loaded.config
+        self.config = config = descriptors.fitted(loaded.config)
         self._loaded = loaded
         self._sources = [*config.handlers, *handlers]
         self.resumed = resuming
@@ -81,9 +81,8 @@ class Host:
         self._own = build_table(self._sources)
         self.skills = Skills(config.skills, self._handler_files())
         self.policy = self._policy()
-        self.recorder = Recorder(
-            Database(), config.model_dump(mode="json", include=RESUMED_SETTINGS, exclude_none=True), resuming
-        )
+        settings = loaded.config.model_dump(mode="json", include=RESUMED_SETTINGS, exclude_none=True)
+        self.recorder = Recorder(Database(), settings, resuming)
         self.history = History(self.recorder.database)
         self.catalog = Catalog(config, model, loaded.hint)
         self.ledger = Ledger(config.budget)

@@ -44,12 +44,15 @@ def lower_limit(which: int, value: int) -> None:
     resource.setrlimit(which, (value, value))
 
 
-def allow_many_descriptors() -> None:
-    """Each live runtime holds a few, and the usual soft limit is 1,024."""
+def allow_many_descriptors() -> int:
+    """Each live runtime holds a few, and the usual soft limit is 1,024. Returns how many there may now be."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 10_240 if hard == resource.RLIM_INFINITY else min(hard, 65_536)
     if 0 <= soft < wanted:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+        with contextlib.suppress(ValueError, OSError):  # macOS has a ceiling of its own, below the hard limit
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+            soft = wanted
+    return soft if soft >= 0 else sys.maxsize
 
 
 def describe_exit(code: int) -> str:
