@@ -11,6 +11,7 @@ import pytest
 from nbformat import v4
 
 from hostbridge import ConfigError, config_sources
+from hostbridge.processes import confinement
 from model_server import Say
 from support import TOOLS, cli, descendants, spawn, until
 
@@ -105,6 +106,19 @@ async def test_doctor_passes_here_and_names_each_fix(tmp_path):
     broken = {"HOSTBRIDGE_CACHE": f"{tmp_path}/file/cache", "HOSTBRIDGE_MODEL": "anthropic:x"}
     code, out, _ = await cli("doctor", "--set", "sandbox.grants=['typo']", env=broken)
     assert (code, [fix for fix in ("set HOSTBRIDGE_CACHE", "ANTHROPIC_API_KEY", '"typo"') if fix not in out]) == (1, [])
+
+
+async def test_doctor_runs_a_cell_in_the_agents_runtime_and_checks_a_schema():
+    _, out, _ = await cli("doctor")
+    assert f"the {'sandbox' if confinement.why_not() else 'kernel'} runtime starts, and runs a cell" in out
+    assert "ok   schemas" in out
+
+
+@pytest.mark.skipif(confinement.why_not() is not None, reason="needs confined kernels")
+async def test_doctor_fails_if_no_agent_can_start():
+    code, out, _ = await cli("doctor", "--set", "agents.memory_mb=1")
+    assert code == 1
+    assert "FAIL agents" in out
 
 
 async def test_install_points_another_jupyter_at_this_python(tmp_path):

@@ -16,7 +16,8 @@ from hostbridge_protocol.text import plain
 
 from .. import config_sources, paths
 from ..agents.runtime import Setup
-from ..config import Config, ConfigError
+from ..cells import Cell
+from ..config import Config, ConfigError, RuntimeName
 from ..host import Host
 from ..models.base import Message, Prompt
 from ..plan import Plan
@@ -24,6 +25,12 @@ from ..processes import confinement
 from ..progress import show_step
 from ..sandbox.service import Caller
 from .common import config_options
+
+_TRIAL = """
+import tempfile
+with tempfile.TemporaryFile() as file:
+    print(file.write(bytes(42)))
+"""
 
 
 class _Note(Exception):
@@ -34,7 +41,7 @@ class _Note(Exception):
 @click.option("--call-model", is_flag=True, help="Also make one short, paid call to the model.")
 @config_options
 def doctor(call_model: bool, config: Path | None, settings: dict[str, Any]) -> None:
-    """Check the configuration, kernelspec, store, guest, confinement and model."""
+    """Check the configuration, kernelspec, store, guest, schemas, agents' runtime, confinement and model."""
     sys.exit(0 if asyncio.run(_examine(config, settings, call_model)) else 1)
 
 
@@ -58,6 +65,8 @@ async def _examine(file: Path | None, settings: dict[str, Any], call_model: bool
             "kernelspec": _kernelspec,
             "store": lambda: _store(host),
             "guest": lambda: _guest(host),
+            "schemas": lambda: _schemas(host),
+            "agents": lambda: _agents(host, loaded.config.agents.max_live),
             "confinement": lambda: _confinement(host),
             "model": lambda: _model(host, call_model),
         }
@@ -101,19 +110,48 @@ async def _guest(host: Host) -> str:
     return f"CPython {response.result} runs on wasmtime, from {paths.cache()}"
 
 
-async def _confinement(host: Host) -> str:
-    if reason := confinement.why_not():
-        if host.config.agents.runtime == "kernel":
-            raise ValueError(f'{reason}; set agents.runtime = "sandbox"')
-        raise _Note(f"{reason}. Agents use the sandbox runtime, which has no numpy or pandas")
+async def _schemas(host: Host) -> str:
+    schema = {"type": "integer"}
+    if problem := await host.schemas.check_value(schema, 42):
+        raise ValueError(f"a right answer was refused: {problem}")
+    if not await host.schemas.check_value(schema, "text"):
+        raise ValueError("a wrong answer was accepted; please report this")
+    return "a right answer passes, and a wrong one does not"
+
+
+async def _run_cell(host: Host, name: RuntimeName, code: str) -> Cell:
     async with contextlib.AsyncExitStack() as exits:
-        runtime = host.runtimes.new("kernel")
+        runtime = host.runtimes.new(name)
         exits.push_async_callback(runtime.close)
         await runtime.start(host.broker.delegate(Plan({}), None, None, None, None), Setup(None, []))
-        cell = await runtime.execute(f"open({str(host.recorder.database.path)!r})")
-    if cell.status == "ok":
+        return await runtime.execute(code)
+
+
+async def _agents(host: Host, wanted_live: int) -> str:
+    name = host.tree.default_runtime()
+    if name == "kernel" and (reason := confinement.why_not()):
+        raise ValueError(f'{reason}; set agents.runtime = "sandbox"')
+    cell = await _run_cell(host, name, _TRIAL)
+    if cell.transcript().strip() != "42":
+        raise ValueError(f"a cell failed in the {name} runtime: {cell.transcript()}")
+    works = f"the {name} runtime starts, and runs a cell"
+    if (live := host.config.agents.max_live) < wanted_live:
+        raise _Note(f"{works}. Only {live} of each depth run at once, and the others wait; raise `ulimit -n`")
+    return works
+
+
+async def _confinement(host: Host) -> str:
+    if reason := confinement.why_not():
+        raise _Note(f"{reason}. Only the sandbox runtime is available, which has no numpy or pandas")
+    cell = await _run_cell(host, "kernel", f"open({str(host.recorder.database.path)!r})")
+    if cell.error is None:
         raise ValueError('a confined kernel could open the store; set agents.runtime = "sandbox" and report this')
-    return "an agent's kernel starts, and cannot open the store"
+    if cell.error.type != "PermissionError":
+        raise ValueError(f"a confined kernel failed: {cell.transcript()}")
+    closed = "an agent's kernel cannot open the store"
+    if lacking := confinement.shortcomings(host.config.agents.network):
+        raise _Note(f"{closed}. On this machine it lacks {', '.join(lacking)}; see docs/security.md")
+    return closed
 
 
 async def _model(host: Host, call: bool) -> str:
