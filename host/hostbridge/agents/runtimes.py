@@ -1,7 +1,7 @@
 """Runtimes on this machine."""
 
 from ..config import RuntimeName
-from ..processes.confinement import Policy
+from ..processes.confinement import Policy, why_not
 from ..processes.template import Template
 from ..sandbox.service import Sandboxes
 from .kernel_runtime import ConfinedKernels, KernelRuntime
@@ -19,7 +19,7 @@ class LocalRuntimes:
         return KernelRuntime(self._kernels) if name == "kernel" else SandboxRuntime(self._guests, self._cell_timeout_s)
 
     def prepare(self, name: RuntimeName) -> None:
-        if name == "kernel":
+        if name == "kernel" and not why_not():
             self._kernels.prepare()
 
     async def close(self) -> None:
