@@ -210,6 +210,9 @@ async def test_grants_widen_it_but_never_to_the_configuration(open_session, tmp_
         "write": f"open('{tmp_path}/out/new', 'w')",
         "the configuration": f"open('{tmp_path}/config.toml')",
     }
+    # An older Landlock cannot tell Unix sockets from the network, as the threat model says.
+    if "unix_sockets" in confinement.shortcomings(network=False):
+        del listeners["unix"], listeners["abstract"]
     assert await allowed(session, attempts | listeners) == ["read", "write", "tcp", "udp"]
     with pytest.raises(ConfigError, match="write: no such setting"):
         await session.ask("1", write=["/"])
