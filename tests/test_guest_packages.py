@@ -39,7 +39,6 @@ async def test_packages_come_from_the_hosts_environment_with_what_they_require(g
     ],
 )
 async def test_a_package_that_barely_uses_a_missing_standard_module_works(guest, name, code, result):
-    pytest.importorskip(name)
     async with Sandbox(packages=[name]) as sandbox:
         response = await sandbox.run(f"import {name}; {code}")
     assert (response.error, response.result) == (None, result)
