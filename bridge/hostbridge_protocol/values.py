@@ -3,6 +3,7 @@
 import base64
 import json
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -31,6 +32,13 @@ _chunks = vars(json.encoder)["c_make_encoder"](
     None, json.JSONEncoder().default, json.encoder.encode_basestring_ascii, None, ":", ",", False, False, False
 )
 _decode = json.JSONDecoder(parse_constant=_refuse_constant).raw_decode
+# What JSON makes of a key that is not text. Only such a key can come out the same as another.
+_OTHER_KEY = re.compile(r'"(?:-?\d[\d.e+-]*|true|false|null)":')
+
+
+def _refuse_repeats(pairs: list[tuple[str, Any]]) -> None:
+    if len(dict(pairs)) < len(pairs):
+        raise ValueError("two keys are the same")
 
 
 def _encode(value: Any) -> str:
@@ -40,10 +48,13 @@ def _encode(value: Any) -> str:
 def pack(data: dict[str, Any], convert: Convert | None = None) -> Packed:
     """Encode an envelope. Bytes move to buffers, and `buffer_paths` says where each one belongs.
 
-    `convert` may turn an object that the wire would refuse into one that it takes.
+    `convert` may turn an object that the wire would refuse into one that it takes, or else return it.
     """
     try:
-        return _encode(data).encode(), []
+        text = _encode(data)
+        if _OTHER_KEY.search(text):
+            json.loads(text, object_pairs_hook=_refuse_repeats)
+        return text.encode(), []
     except (TypeError, ValueError, RecursionError):
         found: list[tuple[Path, bytes]] = []
         plain = _lift(data, [], found, convert)
@@ -109,13 +120,14 @@ def _lift(value: Any, path: Path, found: list[tuple[Path, bytes]], convert: Conv
         _refuse(f"circular or nested more than {MAX_DEPTH} deep", path[:4])
     if isinstance(value, dict):
         pairs = ((_key(key, path, convert), item) for key, item in value.items())
-        return {key: _lift(item, [*path, key], found, convert) for key, item in pairs}
+        lifted = {key: _lift(item, [*path, key], found, convert) for key, item in pairs}
+        return lifted if len(lifted) == len(value) else _refuse("a dict with two keys that are the same as text", path)
     if isinstance(value, list | tuple):
         return [_lift(item, [*path, index], found, convert) for index, item in enumerate(value)]
     if hasattr(type(value), "__host_value__"):
         return _lift(value.__host_value__(), path, found, convert)
-    if convert:
-        return _lift(convert(value), path, found, convert)
+    if convert and (converted := convert(value)) is not value:
+        return _lift(converted, path, found, convert)
     return _refuse(f"of type {type(value).__name__}", path)
 
 
