@@ -67,7 +67,7 @@ async def test_an_agent_is_prompted_again_until_its_goal_is_complete(open_sessio
 
 
 async def test_a_goal_ends_with_its_token_budget(open_session):
-    model = in_turn(Code("await host.goal.create(objective='Never', token_budget=1500)"), *["Not yet."] * 20)
+    model = in_turn(Code("await host.goal.create(objective='Never', token_budget=6000)"), *["Not yet."] * 20)
     assert await (await open_session(model=model, kernel=False)).ask("Go.") == "Not yet."
     assert 3 < len(model.prompts) < 8
 

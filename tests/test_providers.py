@@ -38,6 +38,17 @@ def assert_charged_as_billed(session, server):
     assert usage.unconfirmed_tokens == 0
 
 
+async def test_an_agent_is_asked_again_after_commentary_alone(start, server):
+    server.script = [Say(commentary="The sum comes next."), Say("3")]
+    assert await (await start(RESPONSES)).ask("Add.") == "3"
+
+
+@pytest.mark.parametrize("listed", [{"meta": {"n_ctx": 4096}}, {"max_model_len": 4096}])
+async def test_a_compatible_servers_context_size_is_read_from_its_list_of_models(start, server, listed):
+    server.script, server.listed = [Say(code="finish((await host.compact.status())['context_tokens'])")], listed
+    assert await (await start(CHAT)).ask("Go.") == 4096
+
+
 @every_format
 async def test_calls_run_in_order_and_the_last_finishes(start, server, model):
     server.script = [Say("Two steps.", ["n = len(context)", "print(n + 1)"]), Say(code="finish({'n': n})")]

@@ -37,11 +37,11 @@ async def test_a_cell_gets_the_right_answer_from_code_that_the_model_wrote(open_
 
 @needs_server
 async def test_the_ask_command_answers_from_a_real_file():
-    settings = ["--set", "agents.action=fence", "--set", "models.temperature=0", "--set", "agents.max_turns=4"]
+    settings = ["--set", "models.temperature=0", "--set", "agents.max_turns=4"]
     code, out, err = await cli(
-        "ask", "How many lines does the text have?", "--context", FILE, "--model", MODEL, *settings
+        "ask", "How many penguins are of the species Gentoo?", "--context", FILE, "--model", MODEL, *settings
     )
-    assert (code, out) == (0, "345\n"), err
+    assert (code, out) == (0, "124\n"), err
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="needs the local extra")

@@ -1,10 +1,23 @@
 """Typed answers and batches, as both `rlm` and the host's own API present them."""
 
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
-from . import envelopes, values
+from . import values
 from .errors import HostError
+from .text import clip
+
+_MOST_MENDS = 2
+
+
+def plain_value(value: Any) -> Any:
+    """For `finish`: a pydantic or numpy value as the plain one that it equals. Any other stays, to be refused."""
+    if hasattr(value, "model_dump"):
+        return value.model_dump(mode="json")
+    # numpy would turn some dates and durations into integers.
+    if type(value).__module__ == "numpy" and hasattr(value, "tolist") and value.dtype.kind in "biufSUO":
+        return value.tolist() if value.dtype.char != "g" else value
+    return value
 
 
 def json_schema(output_schema: Any) -> Any:
@@ -12,9 +25,13 @@ def json_schema(output_schema: Any) -> Any:
     return output_schema.model_json_schema() if hasattr(output_schema, "model_json_schema") else output_schema
 
 
+def is_model(output_schema: Any) -> bool:
+    return hasattr(output_schema, "model_validate_json")
+
+
 def typed(answer: Any, output_schema: Any) -> Any:
     """The answer, as an instance if `output_schema` is a pydantic model."""
-    if not hasattr(output_schema, "model_validate_json"):
+    if not is_model(output_schema):
         return answer
     try:
         return output_schema.model_validate_json(values.printable(answer))
@@ -24,14 +41,22 @@ def typed(answer: Any, output_schema: Any) -> Any:
         raise failure from None
 
 
-def batch(replies: Iterable[envelopes.Envelope], return_exceptions: bool, output_schema: Any = None) -> list[Any]:
-    results = []
-    for reply in replies:
-        outcome = envelopes.outcome(reply)
+async def mended(answer: Any, output_schema: Any, send_back: Callable[[str], Awaitable[Any]]) -> Any:
+    """As `typed`, for an agent's answer. Only the caller can run a model's validators, so it sends a misfit back."""
+    for _ in range(_MOST_MENDS):
         try:
-            results.append(outcome if isinstance(outcome, HostError) else typed(outcome, output_schema))
-        except HostError as error:
-            results.append(error)
+            return typed(answer, output_schema)
+        except HostError as misfit:
+            try:
+                answer = await send_back(clip(str(misfit), 4000))
+            except HostError as error:
+                misfit.args = (f"{misfit}\nIt could not be mended: {error}",)
+                raise misfit from None
+    return typed(answer, output_schema)
+
+
+def batch(results: list[Any], return_exceptions: bool) -> list[Any]:
+    """`results` holds each item's value or HostError."""
     failed = [(index, item) for index, item in enumerate(results) if isinstance(item, HostError)]
     if return_exceptions or not failed:
         return results

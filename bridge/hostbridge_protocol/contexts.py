@@ -2,21 +2,16 @@
 
 import codecs
 import pickle
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
-from . import packets, values
+from . import packets, previews, values
+from .previews import is_dataframe
+from .text import without_surrogates
 
 Kind = Literal["text", "bytes", "json", "dataframe"]
 PIECE = 4 << 20
-_PREVIEW = 120
-
-
-def is_dataframe(value: Any) -> bool:
-    pandas = sys.modules.get("pandas")
-    return pandas is not None and isinstance(value, pandas.DataFrame | pandas.Series)
 
 
 def from_file(data: bytes, name: object) -> str | bytes:
@@ -35,7 +30,13 @@ def pieces(value: Any) -> Iterator[dict[str, Any]]:
     if isinstance(value, Path):
         value = from_file(value.read_bytes(), value)
     kind, whole = _encode(value)
-    facts = {"kind": kind, "description": describe(value)}
+    shown = previews.of(value, len(whole))
+    facts = {
+        "kind": kind,
+        "description": without_surrogates(shown.description),
+        "preview": without_surrogates(shown.preview),
+        "whole": shown.whole,
+    }
     for at in range(0, len(whole) or 1, PIECE):
         part = whole[at : at + PIECE]
         data = part.encode("utf-8", "surrogatepass") if isinstance(part, str) else part
@@ -62,22 +63,3 @@ def decode(kind: Kind, data: bytearray) -> Any:
         return pickle.loads(data)
     packet = packets.decode(bytes(data))
     return values.unpack(packet.text, packet.buffers)["context"]
-
-
-def describe(value: Any, *, nested: bool = False) -> str:
-    """The few words about a context that enter the prompt in its place."""
-    if isinstance(value, str | bytes | bytearray):
-        what = f"a str of {len(value):,} characters" if isinstance(value, str) else f"{len(value):,} bytes"
-        return what if nested else f"{what}, starting {value[:_PREVIEW]!r}"
-    if is_dataframe(value):
-        columns = [str(name)[:40] for name in getattr(value, "columns", ())[:30]]
-        return f"a pandas {type(value).__name__} of {len(value):,} rows" + (f", columns {columns}" * bool(columns))
-    if isinstance(value, dict):
-        if nested:
-            return f"a dict with the keys {[str(key)[:40] for key in list(value)[:12]]}"
-        items = (f"{str(key)[:40]!r} ({describe(value[key], nested=True)})" for key in list(value)[:12])
-        return f"a dict of {len(value):,} items: {', '.join(items)}"
-    if isinstance(value, list | tuple):
-        first = f"; the first is {describe(value[0], nested=True)}" if value and not nested else ""
-        return f"a list of {len(value):,} items{first}"
-    return f"of type {type(value).__name__}"

@@ -6,6 +6,7 @@ from collections import deque
 MAX_STREAM_CHARS = 4 << 20  # of one stream of one cell
 
 _ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)")
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -55,6 +56,15 @@ def plain(text: str) -> str:
     """`text` without colour codes, and with control characters spelled out so no terminal obeys them."""
     text = _ESCAPES.sub("", text).replace("\r\n", "\n")
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def without_surrogates(text: str) -> str:
+    """Halves that a stream split are joined. The rest stand for undecodable bytes, and are spelled as Python spells
+    them, so that a model can still name a file whose name is not UTF-8."""
+    if text.isascii() or not _SURROGATE.search(text):
+        return text
+    joined = text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "surrogatepass")
+    return joined.encode(errors="backslashreplace").decode()
 
 
 def one_line(text: str, limit: int) -> str:

@@ -151,7 +151,12 @@ class Session:
         if context is not None:
             checked.context_handle = (await tree.contexts.put(context)).handle
         root = tree.spawn(await tree.with_context(task, checked), None, checked.name)
-        return answers.typed(await self._see_through(root), output_schema)
+
+        async def send_back(problem: str) -> Any:
+            resume.mend(self._host, root, problem)
+            return await self._see_through(root)
+
+        return await answers.mended(await self._see_through(root), output_schema, send_back)
 
     async def resume(self, prompt: str | None = None) -> Any:
         """Let the last root agent go on from where it stopped, or with a new `prompt`, and return its answer."""

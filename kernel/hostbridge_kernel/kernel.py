@@ -13,9 +13,10 @@ import zmq
 from ipykernel.ipkernel import IPythonKernel
 from traitlets import Bool
 
-from hostbridge_protocol.client import CellApi, Finished
+from hostbridge_protocol.client import CellApi
 from hostbridge_protocol.errors import HostError
 
+from . import agent
 from .approvals import Approvals
 from .cells import Cells
 from .completion import stub_matcher
@@ -38,19 +39,15 @@ class HostbridgeKernel(IPythonKernel):
         self.approvals = Approvals(self, self.cells, self.transport)
         self.transport.on_attach = lambda content: self.api.skills.install(content.get("skills", []))
         self.transport.on_approval = self.approvals.hear
-        if not self.for_agent:
-            self.transport.on_event = Displays(shell, self.cells).show
-        else:
-            shell.user_ns["context"] = None
-            shell.register_magic_function(
-                lambda handle: shell.user_ns.update(context=self.api.fetch_context(handle)), "line", "fetch_context"
-            )
-            shell.system = shell.system_raw  # the default needs a pseudo-terminal, which confinement denies
         # As builtins, these survive `%reset`, and a variable named `host` hides them only until it is deleted.
         vars(builtins).update(self.api.names)
         shell.register_magics(HostMagics(shell, self.api))
         shell.Completer.custom_matchers.append(stub_matcher(shell, self.api.names["host"]))
-        shell.set_custom_exc((HostError, Finished, asyncio.CancelledError, KeyboardInterrupt), _show_briefly)
+        if self.for_agent:
+            agent.adapt(shell, self.api)
+        else:
+            self.transport.on_event = Displays(shell, self.cells).show
+            shell.set_custom_exc((HostError, asyncio.CancelledError, KeyboardInterrupt), _show_briefly)
 
     def start(self) -> None:
         super().start()
@@ -130,8 +127,6 @@ class HostbridgeKernel(IPythonKernel):
 
 def _show_briefly(shell: Any, kind: type[BaseException], error: BaseException, traceback: Any, **_: Any) -> None:
     """These are shown with the caller's own lines; the bridge's frames would say nothing."""
-    if isinstance(error, Finished):
-        return
     last = traceback
     while last.tb_next and not last.tb_next.tb_frame.f_globals.get("__name__", "").startswith("hostbridge_"):
         last = last.tb_next

@@ -1,6 +1,7 @@
 """`%%sandbox`, `%%ask`, `%host` and `%reload_skills`. Each blocks, so none needs `await`."""
 
 import sys
+from collections.abc import Coroutine
 from typing import Any
 
 from IPython.core.error import UsageError
@@ -10,6 +11,7 @@ from IPython.display import display
 
 from hostbridge_protocol import answers, contexts
 from hostbridge_protocol.client import CellApi
+from hostbridge_protocol.client.rlm import ask as ask_agent
 from hostbridge_protocol.envelopes import Envelope
 from hostbridge_protocol.errors import HostError, describe
 from hostbridge_protocol.runs import RunResponse
@@ -75,7 +77,11 @@ class HostMagics(Magics):
                 kwargs["context_handle"] = self._request(
                     "context.put", {**piece, "upload": kwargs.get("context_handle")}
                 )
-        answer = answers.typed(self._request("rlm.ask", {"prompt": cell.strip(), "kwargs": kwargs}), schema)
+
+        async def blocking(name: str, payload: dict[str, Any]) -> Any:
+            return self._request(name, payload)
+
+        answer = _outcome(ask_agent(blocking, cell.strip(), kwargs, schema))
         self.shell.user_ns[options.out] = answer
         return print(plain(answer)) if isinstance(answer, str) else answer
 
@@ -99,6 +105,15 @@ class HostMagics(Magics):
         if name not in self.shell.user_ns:
             raise UsageError(f"there is no variable named {name!r}")
         return self.shell.user_ns[name]
+
+
+def _outcome(coroutine: Coroutine[Any, Any, Any]) -> Any:
+    """Of a coroutine that blocks where it would wait, and so needs no loop."""
+    try:
+        coroutine.send(None)
+    except StopIteration as stop:
+        return stop.value
+    raise AssertionError("it waited")
 
 
 def _print_output(event: Envelope) -> None:

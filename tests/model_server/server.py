@@ -36,6 +36,7 @@ class ModelServer:
         self.limits = limits or Limits()
         self.dialect = dialect or Dialect()  # of the chat format
         self.context_tokens = None  # in place of the model's own
+        self.listed = None  # what the list of models says of the one model, if there is such a list
         self.clock = time.monotonic  # of limits, caches and overloads
         self.requests = []
         self.rejected = []
@@ -80,6 +81,9 @@ class ModelServer:
 
     async def _answer(self, request):
         apis = {"/v1/messages": Messages(), "/v1/responses": Responses(), "/v1/chat/completions": Chat(self.dialect)}
+        if request.path == "/v1/models" and self.listed:
+            model = {"id": "scripted", "object": "model", "created": 1, "owned_by": "tests"} | self.listed
+            return transport.Response(200, _JSON, [json.dumps({"object": "list", "data": [model]})])
         if not (api := apis.get(request.path)):
             return transport.Response(404, {}, ["404 page not found"])
         try:

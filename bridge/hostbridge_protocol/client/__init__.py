@@ -3,7 +3,7 @@
 import sys
 from typing import Any, NoReturn
 
-from .. import contexts
+from .. import answers, contexts
 from ..errors import HostError
 from .requests import Client, Transport
 from .rlm import Rlm
@@ -13,6 +13,11 @@ from .stubs import Stub
 
 class Finished(BaseException):
     """Ends the cell in which an agent gave its answer."""
+
+    @classmethod
+    def within(cls, error: BaseException) -> bool:
+        """A task group wraps it."""
+        return isinstance(error, cls) or (isinstance(error, BaseExceptionGroup) and error.subgroup(cls) is not None)
 
 
 class CellApi:
@@ -30,23 +35,30 @@ class CellApi:
             "finish": self.finish,
             "HostError": HostError,
         }
+        self._given = dict(self.names)
         vars(rlm).update(self.names)
         sys.modules["rlm"] = rlm
 
     def finish(self, value: Any = None) -> NoReturn:
         """In an agent's cell: give `value` as the answer, and end the cell."""
-        if hasattr(value, "model_dump"):
-            value = value.model_dump(mode="json")
-        elif type(value).__module__ == "numpy":
-            value = value.tolist()
-        self.client.host_request_sync("agent.finish", {"value": value})
+        self.client.host_request_sync("agent.finish", {"value": value}, convert=answers.plain_value)
         raise Finished
 
-    def fetch_context(self, handle: str) -> Any:
+    def take_context(self, handle: str | None, namespace: dict[str, Any]) -> None:
         """Fetch this agent's context, in pieces so that no message has to hold all of it."""
         data = bytearray()
-        while True:
+        while handle:
             piece = self.client.host_request_sync("context.read", {"handle": handle, "offset": len(data)})
             data += piece["data"]
             if len(data) >= piece["size"]:
-                return contexts.decode(piece["kind"], data)
+                self._given["context"] = contexts.decode(piece["kind"], data)
+                break
+        namespace["context"] = self._given.get("context")
+
+    def restore_names(self, namespace: dict[str, Any]) -> None:
+        """After an agent's cell: undo its use of the names that it was given as variables of its own."""
+        for name, given in self._given.items():
+            if namespace.setdefault(name, given) is not given:
+                namespace[f"{name}_"], namespace[name] = namespace[name], given
+                note = f"Note: `{name}` is reserved, and is again what it was. Your value is now in `{name}_`."
+                print(note, file=sys.stderr)

@@ -126,9 +126,13 @@ class Client:
         timeout: float | None = None,
         *,
         on_event: OnEvent | None = None,
+        convert: values.Convert | None = None,
     ) -> Any:
-        """`host_request` for plain functions and threads: it blocks until the reply."""
-        pending = self._prepare(type, payload, timeout, on_event)
+        """`host_request` for plain functions and threads: it blocks until the reply.
+
+        `convert` is given each object that cannot be sent, and may return one that can.
+        """
+        pending = self._prepare(type, payload, timeout, on_event, convert=convert)
         deadline = None if timeout is None else time.monotonic() + timeout + _GRACE_S
         try:
             self.transport.open(pending)
@@ -146,7 +150,13 @@ class Client:
         return _result(data)
 
     def _prepare(
-        self, name: object, payload: object, timeout: object, on_event: OnEvent | None, args: Sequence[Any] = ()
+        self,
+        name: object,
+        payload: object,
+        timeout: object,
+        on_event: OnEvent | None,
+        args: Sequence[Any] = (),
+        convert: values.Convert | None = None,
     ) -> Pending:
         if not isinstance(name, str) or not name:
             raise TypeError(f'type must be a non-empty str such as "host.describe", not {name!r}')
@@ -161,7 +171,7 @@ class Client:
             data["timeout"] = timeout
         if cell := self.transport.cell():
             data["cell"] = cell
-        packed = values.pack(data)
+        packed = values.pack(data, convert)
         if (size := values.size(packed)) > values.MAX_MESSAGE_BYTES:
             limit = values.MAX_MESSAGE_BYTES
             raise HostError(f"the request is {size:,} bytes and the limit is {limit:,}; split it", "too_large")

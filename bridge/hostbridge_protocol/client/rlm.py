@@ -2,16 +2,19 @@
 
 import asyncio
 import types
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from .. import answers, contexts, values
+from .. import answers, contexts, envelopes, values
 from ..errors import HostError
+from ..text import without_surrogates
 from .requests import Client
 
 _INLINE_BYTES = 1 << 16
 _REMEMBER_S = 30
+
+Request = Callable[[str, dict[str, Any]], Awaitable[Any]]
 
 
 class Child:
@@ -35,7 +38,7 @@ class Child:
                 await asyncio.shield(self.cancel())
             raise
         self.status = "completed"
-        return answers.typed(answer, self._output_schema)
+        return await _checked(self._client.host_request, self.rlm_child_id, answer, self._output_schema)
 
     async def cancel(self) -> None:
         """Stop the child and everything below it."""
@@ -82,7 +85,7 @@ class Rlm(types.ModuleType):
         `output_schema` is a JSON Schema or a pydantic model. Options: name, model, runtime, thinking.
         """
         kwargs = {**_options(output_schema, options), **await self._context(context)}
-        facts = await self.host_request("rlm.run", {"prompt": prompt, "kwargs": kwargs})
+        facts = await self.host_request("rlm.run", {"prompt": _text(prompt), "kwargs": kwargs})
         return Child(self._client, facts, output_schema)
 
     __call__ = run
@@ -90,8 +93,7 @@ class Rlm(types.ModuleType):
     async def ask(self, prompt: str, *, context: Any = None, output_schema: Any = None, **options: Any) -> Any:
         """Start a sub-agent as `run` does, and wait for its answer. Cancelling the wait cancels it."""
         kwargs = {**_options(output_schema, options), **await self._context(context)}
-        answer = await self.host_request("rlm.ask", {"prompt": prompt, "kwargs": kwargs})
-        return answers.typed(answer, output_schema)
+        return await ask(self.host_request, prompt, kwargs, output_schema)
 
     async def map(
         self,
@@ -107,22 +109,36 @@ class Rlm(types.ModuleType):
         Every item runs to its end. If any failed, one HostError follows whose `.results` holds each
         value or error; with `return_exceptions=True` that list is returned.
         """
-        if isinstance(contexts, str | bytes | dict):
-            raise TypeError(f"contexts must be a list with one item per child, not a {type(contexts).__name__}")
+        _refuse_unless_items(contexts, "contexts must be a list with one item per child")
         items = [await self._context(context) for context in contexts]
-        payload = {"prompt": prompt, "items": items, "kwargs": _options(output_schema, options)}
-        return answers.batch(await self.host_request("rlm.map", payload), return_exceptions, output_schema)
+        payload = {"prompt": _text(prompt), "items": items, "kwargs": _options(output_schema, options)}
+        replies = await self.host_request("rlm.map", payload)
+        results = [envelopes.outcome(reply) for reply in replies]
+
+        async def check(index: int) -> None:
+            try:
+                child = replies[index]["rlm_child_id"]
+                results[index] = await _checked(self.host_request, child, results[index], output_schema)
+            except HostError as error:
+                results[index] = error
+
+        if answers.is_model(output_schema):
+            await asyncio.gather(*(check(at) for at, reply in enumerate(replies) if reply["status"] == "ok"))
+        return answers.batch(results, return_exceptions)
 
     async def llm(self, prompt: str | Iterable[str], *, return_exceptions: bool = False, **options: Any) -> Any:
         """One plain model call, with no runtime. A list of prompts gives a list, and fails as `map` does.
 
         Options: model, system, thinking.
         """
-        prompts = [prompt] if isinstance(prompt, str) else list(prompt)
-        replies = await self.host_request("rlm.llm", {"prompts": prompts, **options})
         if not isinstance(prompt, str):
-            return answers.batch(replies, return_exceptions)
-        (outcome,) = answers.batch(replies, return_exceptions=True)
+            _refuse_unless_items(prompt, "prompt must be a str or a list of them")
+        prompts = list(map(_text, [prompt] if isinstance(prompt, str) else prompt))
+        replies = await self.host_request("rlm.llm", {"prompts": prompts, **options})
+        results = [envelopes.outcome(reply) for reply in replies]
+        if not isinstance(prompt, str):
+            return answers.batch(results, return_exceptions)
+        (outcome,) = results
         if isinstance(outcome, HostError) and not return_exceptions:
             raise outcome
         return outcome
@@ -177,6 +193,35 @@ class Rlm(types.ModuleType):
         for piece in contexts.pieces(context):
             name = await self.host_request("context.put", {**piece, "upload": name})
         return str(name)
+
+
+async def ask(request: Request, prompt: str, kwargs: dict[str, Any], output_schema: Any) -> Any:
+    if not answers.is_model(output_schema):
+        return await request("rlm.ask", {"prompt": _text(prompt), "kwargs": kwargs})
+    reply = await request("rlm.ask", {"prompt": _text(prompt), "kwargs": kwargs, "with_id": True})
+    return await _checked(request, reply["rlm_child_id"], reply["answer"], output_schema)
+
+
+async def _checked(request: Request, child: str, answer: Any, output_schema: Any) -> Any:
+    return await answers.mended(
+        answer, output_schema, lambda problem: request("rlm.mend", {"target": child, "problem": problem})
+    )
+
+
+def _refuse_unless_items(items: object, rule: str) -> None:
+    """Each of these can be iterated over, but gives characters, keys or columns: a paid call for each."""
+    kind = type(items).__name__
+    if hasattr(type(items), "columns"):
+        hint = 'pass a column as table["name"].tolist(), its rows as table.to_dict("records"), or [table]'
+        raise TypeError(f"{rule}, not a {kind}; {hint}")
+    if isinstance(items, Mapping):
+        raise TypeError(f"{rule}, not a {kind}; pass list(mapping.values()) for one each")
+    if isinstance(items, str | bytes | bytearray):
+        raise TypeError(f"{rule}, not a {kind}")
+
+
+def _text(prompt: Any) -> Any:
+    return without_surrogates(prompt) if isinstance(prompt, str) else prompt
 
 
 def _options(output_schema: Any, options: dict[str, Any]) -> dict[str, Any]:

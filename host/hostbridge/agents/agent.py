@@ -28,6 +28,8 @@ class ContextRef(BaseModel):
     kind: Kind
     size: int
     description: str
+    preview: str = ""  # its start as text, or with `whole` all of it
+    whole: bool = False
 
 
 class Task(BaseModel):

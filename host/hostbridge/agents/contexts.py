@@ -9,9 +9,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from hostbridge_protocol import contexts
+from hostbridge_protocol import contexts, previews
 from hostbridge_protocol.errors import HostError
-from hostbridge_protocol.text import one_line
+from hostbridge_protocol.text import one_line, plain
 
 from ..processes.files import staged
 from ..threads import in_thread
@@ -75,7 +75,16 @@ class Contexts:
             name = await self.take(upload=name, **piece)
         return self.find(name or "")
 
-    async def take(self, kind: contexts.Kind, data: bytes, description: str, more: bool, upload: str | None) -> str:
+    async def take(
+        self,
+        kind: contexts.Kind,
+        data: bytes,
+        description: str,
+        preview: str,
+        whole: bool,
+        more: bool,
+        upload: str | None,
+    ) -> str:
         """Add a piece. Returns the name for the next piece's `upload`, or after the last one the handle."""
         if upload is None and len(self._uploads) >= _MOST_UPLOADS:
             raise HostError(f"{_MOST_UPLOADS:,} contexts are on their way; await some first", "overloaded")
@@ -100,7 +109,12 @@ class Contexts:
         if handle not in self._known:
             self._room -= current.size
             self._known[handle] = ContextRef(
-                handle=handle, kind=kind, size=current.size, description=one_line(description, 1000)
+                handle=handle,
+                kind=kind,
+                size=current.size,
+                description=one_line(description, previews.WHOLE_CHARS),
+                preview=plain(preview[: previews.WHOLE_CHARS]),
+                whole=whole and len(preview) <= previews.WHOLE_CHARS,
             )
         return handle
 

@@ -83,6 +83,10 @@ class Family:
     async def after_turn(self, loop: "Loop") -> None:
         """The agent has answered. Saying something to it starts another turn."""
 
+    def keeps_alive(self, agent: Agent) -> bool:
+        """Whether this family will prompt the agent again after an answer."""
+        return self.seconds_until_news(agent) is not None
+
     def seconds_until_news(self, agent: Agent) -> float | None:
         """When this family will next have something to say to an idle agent, if ever."""
         return None

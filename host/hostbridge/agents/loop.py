@@ -9,11 +9,14 @@ from hostbridge_protocol import values
 from hostbridge_protocol.errors import HostError
 from hostbridge_protocol.text import clip
 
+from ..models import fences
 from ..models.base import TOOL_NAME, Message, Prompt, ToolCall
 from ..models.calls import prompt_size
-from ..models.catalog import LOCAL
+from . import verdict
 from .agent import Agent, Task
-from .code import code_of, fenced_code, message_text
+from .briefing import Briefing
+from .code import code_of, message_text
+from .screen import screen
 from .workbench import Workbench
 
 if TYPE_CHECKING:
@@ -21,9 +24,12 @@ if TYPE_CHECKING:
 
 _SHOWN_CHARS = 400
 _SHORTEST_TRANSCRIPT = 1000
+_LARGE_CONTEXT_BYTES = 8 << 20
 
 
 class Loop:
+    briefing: Briefing  # once it runs
+
     def __init__(self, host: "Host", agent: Agent, task: Task) -> None:
         self.host = host
         self.agent = agent
@@ -32,23 +38,29 @@ class Loop:
         self.messages: list[Message] = []  # since the last summary; the store has them all
         self.to_tell: list[str] = []  # before the next model call, once every tool call is answered
         self.news = asyncio.Event()  # wakes it while it idles
-        self.finished = False  # `finish` was called in this turn
-        self._local = task.model.startswith(LOCAL)
-        self._fenced = (host.config.agents.action or ("fence" if self._local else "tool")) == "fence"
-        self._system = ""
+        self.finished = False  # `finish` has given this turn's answer
+        self._settled = False  # this turn has its answer, from `finish` or as a reply
+        self._finishing = asyncio.Lock()
         self._counted = (0, 0)  # the provider's last count of tokens, and the prompt's size at that point
-        self._steps = 0
+        self._steps = 0  # of this turn, and of those that it continues
+        self._last_step = host.config.agents.max_turns
+        self._continues = False
+        self._refused: str | None = None
+        self._dropped_blocks = False
 
     async def run(self, follow_up: str | None = None) -> None:
         """Work until the agent has given its last answer, which is then in the store."""
         host = self.host
-        self._system = self._system_prompt()
         self.bench.start()
+        self.briefing = await Briefing.of(host, self.agent, self.task)
         if not self.messages:
-            self.say(self.task_text())
+            self.say(self.briefing.task)
+        self._settled = self.messages[-1].final
+        self.finished = self._settled and self.messages[-1].role == "tool"
         if follow_up:
             await self._act(self.unanswered())
             self.say(follow_up)
+            self._begin_turn()
         while True:
             await self._turn()
             await self.bench.start()  # an agent whose runtime never came up has no ordinary answer
@@ -59,7 +71,16 @@ class Loop:
                 if self._answered() and not self.news.is_set() and not await self._idle():
                     self.agent.closing = True  # in this same turn of the loop, so that no message is lost
                     return
-            self.finished, self._steps = False, 0
+            self._begin_turn()
+
+    def prompt_again(self, text: str) -> None:
+        """Start a turn that nobody asked for. All such turns in a row share one more `max_turns`."""
+        self._continues = self._answered()
+        self.say(text)
+
+    def waits_for_news(self) -> bool:
+        """Whether the agent idles after an answer that it gives as a reply."""
+        return any(family.seconds_until_news(self.agent) is not None for family in self.host.families)
 
     def say(self, text: str) -> None:
         self.add(Message("user", text))
@@ -71,10 +92,15 @@ class Loop:
         self.host.recorder.message(self.agent.id, message)
 
     async def finish(self, value: Any) -> None:
-        if problem := await self._misfit(value):
-            raise HostError(f"the answer does not fit output_schema: {problem}", "invalid_result")
-        self.host.recorder.answer(self.agent.id, value)
-        self.finished = True
+        """The first answer of a turn that fits is final. A later one is dropped, and only ends its cell."""
+        async with self._finishing:
+            if self._settled:
+                return
+            if problem := await self._misfit(value):
+                raise HostError(f"the answer does not fit output_schema: {problem}", "invalid_result")
+            self.host.recorder.answer(self.agent.id, value)
+            self.finished = self._settled = True
+            self.bench.hurry()
 
     async def reflect(self, template: str, **facts: Any) -> str:
         """A plain model call about this conversation, whose middle is cut until the model can take it."""
@@ -94,12 +120,6 @@ class Loop:
                     raise HostError(f"the model's reply to the {template} prompt was empty", "model_error")
                 return reply.message.text.strip()
 
-    def task_text(self) -> str:
-        task = self.task
-        schema = task.output_schema is not None and json.dumps(task.output_schema)
-        context = task.context and task.context.description
-        return self.host.prompts.render("task", prompt=task.prompt, context=context, output_schema=schema)
-
     def estimated_tokens(self) -> int:
         tokens, size = self._counted
         return tokens + (prompt_size(self._prompt()) - size) // 4
@@ -112,10 +132,18 @@ class Loop:
             answered.add(message.call_id)
         return []
 
+    def _begin_turn(self) -> None:
+        most = self.host.config.agents.max_turns
+        self._steps = self._steps if self._continues else 0
+        self._last_step = min(self._steps + most, 2 * most)
+        self.finished = self._settled = self._continues = False
+
     async def _turn(self) -> None:
         while not self._answered():
             if calls := self.unanswered():
                 await self._act(calls)
+            elif self.finished:  # by a thread or a task that outlived its cell
+                self.add(Message("user", self.host.prompts.notice("finished_late"), final=True))
             else:
                 await self._step()
 
@@ -124,34 +152,60 @@ class Loop:
 
     async def _step(self) -> None:
         host, agent = self.host, self.agent
-        if self._steps >= (limit := host.config.agents.max_turns):
-            raise HostError(f"the agent gave no answer in {limit} model calls (agents.max_turns)", "max_turns")
+        if self._steps >= self._last_step:
+            what = "gave no answer" if self._last_step == host.config.agents.max_turns else "did not meet its goal"
+            raise HostError(f"the agent {what} in {self._steps} model calls (agents.max_turns)", "max_turns")
         self._steps += 1
         while self.to_tell:
             self.say(self.to_tell.pop(0))
         for family in host.families:
             await family.before_step(self)
-        if (starting := self.bench.start()).done():
-            starting.result()  # no call is paid for if the runtime is known to have failed
+        if self._steps == self._last_step and len(self.messages) > 1:
+            self.say(host.prompts.notice("last_turn"))
+        # No call is paid for if the runtime is known to have failed, or may yet fail to hold the context.
+        starting, context = self.bench.start(), self.task.context
+        if starting.done() or (context and context.size > _LARGE_CONTEXT_BYTES):
+            await starting
         agent.step, agent.text = f"step {self._steps}", ""
         try:
             message = await self._ask_model()
         except HostError as error:
+            if self.finished:
+                return
             if error.code != "context_overflow" or not any([await family.make_room(self) for family in host.families]):
                 raise
             return
-        if self._fenced and not message.calls:
-            code, left_open = fenced_code(message.text)
-            message.fenced, message.truncated = True, message.truncated or left_open
-            if code.strip():
-                message.calls = [ToolCall(f"cell-{self.bench.cells + 1}", TOOL_NAME, json.dumps({"code": code}))]
-        if message.truncated:
-            self.add(Message("assistant", message.text))
-            self.say(host.prompts.notice("truncated"))
-        elif message.calls:
+        async with self._finishing:
+            await self._take(message)
+
+    async def _take(self, message: Message) -> None:
+        refused, self._refused = self._refused, None
+        if message.calls and not message.truncated:
             self.add(message)
-        else:
-            await self._take_as_answer(message)
+            return
+        situation = verdict.Situation(
+            fenced=self.briefing.fenced,
+            has_called=any(earlier.calls and not earlier.fenced for earlier in self.messages),
+            seen_context=self.briefing.shows_all or self.bench.has_shown_context,
+            children_at_work=bool(self.agent.working_children())
+            and not any(family.keeps_alive(self.agent) for family in self.host.families),
+            refused=refused,
+        )
+        match verdict.judge(message, situation):
+            case verdict.Run(cells, more):
+                message.fenced = True
+                message.calls = [
+                    ToolCall(f"cell-{number}", TOOL_NAME, json.dumps({"code": code}))
+                    for number, code in enumerate(cells, self.bench.cells + 1)
+                ]
+                self.add(message)
+                self._dropped_blocks = more
+            case verdict.Answer(text) if not self.finished:
+                await self._take_as_answer(message, text)
+            case verdict.AskAgain(notice) if not self.finished:
+                self._refused = message.text.strip()
+                self.add(Message("assistant", message.text) if message.truncated else message)
+                self.say(self.host.prompts.notice(notice, fenced=self.briefing.fenced))
 
     async def _ask_model(self) -> Message:
         agent, prompt = self.agent, self._prompt()
@@ -167,40 +221,47 @@ class Loop:
             self._counted = reply.input_tokens + (reply.output_tokens or 0), size
         return reply.message
 
-    async def _take_as_answer(self, message: Message) -> None:
-        value: Any = message.text.strip()
-        problem = None
-        if value and self.task.output_schema is not None and (problem := await self._misfit(value)):
+    async def _take_as_answer(self, message: Message, text: str) -> None:
+        value: Any = text
+        if problem := await self._misfit(text):
+            blocks = fences.split(text)[0]
             with contextlib.suppress(HostError):
-                bare = value.strip("`").removeprefix("json")
+                bare = blocks[0].body if len(blocks) == 1 else text.strip("`").removeprefix("json")
                 value = values.loads(f'{{"value": {bare}}}'.encode(errors="replace"))["value"]
                 problem = await self._misfit(value)
-        message.final = bool(message.text.strip()) and not problem
+        message.final = self._settled = not problem
         if message.final:
             self.host.recorder.answer(self.agent.id, value)
         self.add(message)
-        if not message.final:
-            self.say(self.host.prompts.notice("misfit" if problem else "empty", problem=problem))
+        if problem:
+            self.say(self.host.prompts.notice("misfit", problem=problem))
 
     async def _act(self, calls: list[ToolCall]) -> None:
         notice, config = self.host.prompts.notice, self.host.config.agents
         fenced = self.messages[-1].fenced
-        for call in calls:
-            code = None
-            if self.finished:
-                text = notice("skipped")
-            elif (code := code_of(call)) is None:
-                text = notice("bad_call")
+        codes = [code_of(call) for call in calls]
+        shown = failed = held = False
+        for at, (call, code) in enumerate(zip(calls, codes, strict=True)):
+            rest = [later for later in codes[at:] if later]
+            held = held or (at > 0 and verdict.rests_on_a_guess(rest, fenced, shown, failed))
+            ran = False
+            if self.finished or held or code is None:
+                text = notice("skipped" if self.finished else "held" if held else "bad_call")
+            elif self.task.context and verdict.replaces_the_data(code):
+                text, failed = notice("retyped_context"), True
             else:
+                ran = True
                 cell = await self.bench.execute(code, call.id)
-                output = clip(cell.transcript().rstrip(), config.max_output_chars)
-                if cell.error and not output:
-                    output = f"{cell.error.type}: {cell.error.message}"
-                timeout_s = cell.status == "timeout" and f"{config.cell_timeout_s:g}"
+                output = screen(cell, config.max_output_chars)
+                shown, failed = shown or bool(output), failed or cell.status != "ok"
+                timeout_s = cell.status == "timeout" and not self.finished and f"{config.cell_timeout_s:g}"
                 text = notice("output", output=output, fenced=fenced, finished=self.finished, timeout_s=timeout_s)
                 if cell.lost_state:
                     text += f"\n{self.bench.loss_notice('')}"
-            self.add(Message("tool", text, call_id=call.id, fenced=fenced, final=self.finished, ran=code is not None))
+            if self._dropped_blocks and call is calls[-1] and not self.finished:
+                text += f"\n{notice('made_up')}"
+            self.add(Message("tool", text, call_id=call.id, fenced=fenced, final=self.finished, ran=ran))
+        self._dropped_blocks = False
 
     async def _idle(self) -> bool:
         """Wait for a family's next word. False if none will come, or the agent has called `finish`."""
@@ -219,24 +280,5 @@ class Loop:
 
     def _prompt(self) -> Prompt:
         briefings = (family.briefing(self.agent) for family in self.host.families)
-        system = "\n\n".join(filter(None, [self._system, *briefings]))
-        return Prompt(system, list(self.messages), not self._fenced, self.task.thinking)
-
-    def _system_prompt(self) -> str:
-        host, plan = self.host, self.agent.broker.plan
-        config = host.config.agents
-        return host.prompts.render(
-            "system",
-            action="fence" if self._fenced else "tool",
-            compact=self._local,
-            runtime=self.task.runtime,
-            depth=self.agent.depth,
-            can_recurse=self.agent.depth < config.max_depth and "rlm.ask" in plan.handlers,
-            can_call_models="rlm.llm" in plan.handlers,
-            network=config.network,
-            read=config.read,
-            write=config.write,
-            packages=host.config.sandbox.packages,
-            skills=host.skills.index() if "skills.read" in plan.handlers else [],
-            **host.prompts.offers(plan, host.built_in),
-        )
+        system = "\n\n".join(filter(None, [self.briefing.system, *briefings]))
+        return Prompt(system, list(self.messages), not self.briefing.fenced, self.task.thinking)

@@ -28,22 +28,30 @@ def restore(host: "Host") -> list[Agent]:
     return [agent for agent in agents.values() if agent.parent is None]
 
 
-def revive(host: "Host", agent: Agent, follow_up: str | None = None) -> None:
+def revive(host: "Host", agent: Agent, follow_up: str | None = None, restarted: bool = True) -> None:
     """Set the agent to work again, and whatever was unfinished below it."""
     if agent.task:
-        host.tree.start(_recall(host, agent, agent.task), follow_up)
+        host.tree.start(_recall(host, agent, agent.task, restarted), follow_up)
     for child in agent.children.values():
         if child.status in UNFINISHED:
             revive(host, child)
 
 
-def _recall(host: "Host", agent: Agent, task: Task) -> Loop:
+def mend(host: "Host", agent: Agent, problem: str) -> None:
+    """Send an answer back. If the agent is at work again already, another caller has done so."""
+    if agent.status == "completed":
+        revive(host, agent, host.prompts.notice("misfit", problem=problem), restarted=False)
+
+
+def _recall(host: "Host", agent: Agent, task: Task, restarted: bool) -> Loop:
     loop = Loop(host, agent, task)
     messages = host.history.messages(agent.id)
     start = max((at for at, message in enumerate(messages) if message.role == "summary"), default=0)
     loop.messages = messages[start:]
     cells = host.history.cells(agent.id)
     loop.bench.cells, loop.bench.sources = len(cells), [cell["code"] for cell in cells]
+    for cell in cells:
+        loop.bench.take_note(cell["code"], cell["outputs"])
     # A cell is recorded before it starts, and answered with a message after it ends.
     if (calls := loop.unanswered()) and len(cells) > sum(message.ran for message in messages):
         fenced = loop.messages[-1].fenced
@@ -51,5 +59,5 @@ def _recall(host: "Host", agent: Agent, task: Task) -> Loop:
         for call in calls[1:]:
             loop.add(Message("tool", host.prompts.notice("not_run"), call_id=call.id, fenced=fenced))
     if cells:
-        loop.to_tell.append(loop.bench.loss_notice("The host was restarted."))
+        loop.to_tell.append(loop.bench.loss_notice("The host was restarted." * restarted))
     return loop

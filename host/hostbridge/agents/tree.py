@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from hostbridge_protocol.errors import HostError, describe
+from hostbridge_protocol.text import without_surrogates
 
 from ..broker import CLOSE_GRACE_S, Broker
 from ..config import RuntimeName
@@ -82,7 +83,7 @@ class Tree:
             await host.catalog.open(model)  # which refuses a model with no known price
         host.recorder.claim()
         return Task(
-            prompt=prompt,
+            prompt=without_surrogates(prompt),
             model=model,
             runtime=runtime,
             thinking=False if options.thinking == "off" else options.thinking,
@@ -133,8 +134,8 @@ class Tree:
         agent = loop.agent
         agent.status, agent.error, agent.ended, agent.closing = "queued", None, None, False
         agent.broker = self._broker(agent, loop.task)
-        self.loops[agent.id] = loop
         self.host.recorder.agent(agent)
+        self.loops[agent.id] = loop  # only now that nothing can fail: closing waits for each of these
         agent.life = asyncio.create_task(self._live(loop, follow_up))
 
     def child(self, parent: Agent, target: str) -> Agent:

@@ -1,18 +1,21 @@
 """An agent's runtime over its whole life: started early, replaced when lost, and every cell recorded."""
 
 import asyncio
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from hostbridge_protocol.envelopes import CellRef
 from hostbridge_protocol.errors import HostError, describe
 
-from ..cells import Cell
+from ..cells import Cell, Output
 from .agent import Agent, Task
-from .code import assigned_names
+from .code import assigned_names, uses
 from .runtime import Runtime, Setup
 
 if TYPE_CHECKING:
     from ..host import Host
+
+_AFTER_FINISH_S = 5.0  # for `finally` blocks; a cell that has caught its own end may never stop
 
 
 class Workbench:
@@ -24,6 +27,9 @@ class Workbench:
         self._starting: asyncio.Task[Runtime] | None = None
         self.cells = 0
         self.sources: list[str] = []  # of the cells whose variables the runtime holds
+        self.has_shown_context = False
+        self._named_context = False
+        self._stop: Callable[[], None] | None = None  # the running cell
 
     def start(self) -> asyncio.Task[Runtime]:
         """The runtime starts while the model writes its first reply."""
@@ -45,15 +51,29 @@ class Workbench:
         try:
             await recorder.database.committed()
             seconds = self._host.config.agents.cell_timeout_s
-            agent.broker.clock.start(seconds, lambda: stopping.append(asyncio.create_task(runtime.time_out())))
+            self._stop = lambda: stopping.append(asyncio.create_task(runtime.time_out()))
+            agent.broker.clock.start(seconds, self._stop)
             cell = await runtime.execute(code)
         finally:
+            self._stop = None
             agent.broker.clock.stop()
             recorder.cell_ended(agent.id, self.cells, cell)
             await asyncio.gather(*stopping)
+        self.take_note(code, cell.outputs)
         if cell.lost_state:
             await self.close()
         return cell
+
+    def take_note(self, code: str, outputs: list[Output]) -> None:
+        """The model has seen its context once a cell has used it, and that cell or a later one has shown something."""
+        if not self.has_shown_context:
+            self._named_context = self._named_context or uses(code, "context")
+            self.has_shown_context = self._named_context and any(one["output_type"] != "error" for one in outputs)
+
+    def hurry(self) -> None:
+        """The answer is given, so the running cell has only to end."""
+        if self._stop:
+            self._agent.broker.clock.start(_AFTER_FINISH_S, self._stop)
 
     def loss_notice(self, cause: str) -> str:
         names, self.sources = assigned_names(self.sources), []

@@ -36,7 +36,7 @@ _REDRAW_S = 0.2
     help="A file for `context`; several make a dict. - is stdin.",
 )
 @click.option("--schema", type=FILE, help="A JSON Schema that the answer must fit.")
-@click.option("--model", help="Such as anthropic:NAME, openai-chat:NAME or local:ID.")
+@click.option("--model", help="Such as anthropic:NAME, openai:NAME, ollama:NAME or local:ID.")
 @click.option("--runtime", type=click.Choice(["kernel", "sandbox"]))
 @click.option("--read", multiple=True, type=PATH, help="Let agents read this path.")
 @click.option("--write", multiple=True, type=PATH, help="Let agents write below this folder.")

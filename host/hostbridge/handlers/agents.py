@@ -1,7 +1,9 @@
 """`rlm.*`, `model.info`, and what an agent's own runtime needs of the host."""
 
 import asyncio
-from collections.abc import Sequence
+import contextlib
+import weakref
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -12,6 +14,7 @@ from hostbridge_protocol.envelopes import Envelope
 from hostbridge_protocol.errors import HostError
 from hostbridge_protocol.text import clip
 
+from ..agents import resume
 from ..agents.agent import Agent, Status
 from ..agents.family import Family, Record
 from ..agents.tree import MAX_WAITING, ChildOptions, ContextOptions
@@ -26,6 +29,7 @@ if TYPE_CHECKING:
 Text = Annotated[str, Field(min_length=1)]
 _MAX_PROMPTS = 100_000
 _CELLS_SHOWN = 50
+_FREE_CALLS = 100  # of one agent, before its share is looked at
 
 
 class ChildFacts(Record):
@@ -48,6 +52,7 @@ class Agents(Family):
     def __init__(self, host: "Host") -> None:
         super().__init__(host)
         self._views = CellViews()
+        self._queues: weakref.WeakKeyDictionary[Agent, asyncio.Semaphore] = weakref.WeakKeyDictionary()
 
     def handlers(self) -> list[Handler]:
         # A context's handle is its digest already, and hashing each piece again would double the cost.
@@ -66,9 +71,25 @@ class Agents(Family):
             return await self.host.tree.result(child)
 
     @handler("rlm.ask", timeout_s=None)
-    async def ask(self, prompt: Text, ctx: Context, kwargs: ChildOptions | None = None) -> Any:
-        """Start a sub-agent and wait for its answer. Cancelling the request cancels the child."""
+    async def ask(self, prompt: Text, ctx: Context, kwargs: ChildOptions | None = None, with_id: bool = False) -> Any:
+        """Start a sub-agent and wait for its answer. Cancelling the request cancels the child.
+
+        With `with_id` the reply is `answer` and `rlm_child_id`.
+        """
         child = await self._spawn(prompt, kwargs, ctx)
+        await self._see_through([child], ctx)
+        answer = await self.host.tree.result(child)
+        return {"answer": answer, "rlm_child_id": child.id} if with_id else answer
+
+    @handler("rlm.mend", timeout_s=None)
+    async def mend(self, target: str, problem: Annotated[str, Field(max_length=10_000)], ctx: Context) -> Any:
+        """Send a child's answer back to it with what is wrong, and wait for the next one."""
+        caller = self.caller(ctx)
+        child = self.host.tree.child(caller, target)
+        self.host.tree.check_room(caller, [None])
+        if ctx.run_id and (child.task is None or not set(child.task.ceiling or ["*"]) <= set(ctx.broker.plan.handlers)):
+            raise HostError("a Run can set to work only an agent that has no more than its own grants", "denied")
+        resume.mend(self.host, child, problem)
         await self._see_through([child], ctx)
         return await self.host.tree.result(child)
 
@@ -91,7 +112,8 @@ class Agents(Family):
         children = [tree.spawn(task, parent, name) for task, name in zip(tasks, names, strict=True)]
         await self._see_through(children, ctx)
         return [
-            envelopes.failure(child.error) if child.error else envelopes.success(await tree.result(child))
+            (envelopes.failure(child.error) if child.error else envelopes.success(await tree.result(child)))
+            | {"rlm_child_id": child.id}
             for child in children
         ]
 
@@ -118,7 +140,8 @@ class Agents(Family):
             for index, text in waiting:
                 prompt = Prompt(system or "", [Message("user", text)], thinking=thinking)
                 try:
-                    reply = await host.models.complete(name, prompt, agent.id, charge)
+                    async with self._share(agent):
+                        reply = await host.models.complete(name, prompt, agent.id, charge)
                     replies[index] = envelopes.success(_whole_text(reply.message))
                 except HostError as error:
                     replies[index] = envelopes.failure(error)
@@ -186,11 +209,18 @@ class Agents(Family):
 
     @handler("context.put", effect="pure")
     async def put_context(
-        self, kind: contexts.Kind, data: bytes, description: str, more: bool = False, upload: str | None = None
+        self,
+        kind: contexts.Kind,
+        data: bytes,
+        description: str,
+        more: bool = False,
+        upload: str | None = None,
+        preview: str = "",
+        whole: bool = False,
     ) -> str:
         """Store a piece of a context. Replies with the next piece's `upload`, or at the end with the handle."""
         self.host.recorder.claim()
-        return await self.host.tree.contexts.take(kind, data, description, more, upload)
+        return await self.host.tree.contexts.take(kind, data, description, preview, whole, more, upload)
 
     @handler("context.read", effect="pure")
     async def read_context(self, handle: str, offset: Annotated[int, Field(ge=0)], ctx: Context) -> dict[str, Any]:
@@ -200,6 +230,22 @@ class Agents(Family):
             raise HostError("that is not the caller's context", "not_found")
         data = self.host.tree.contexts.read(task.context, offset)
         return {"kind": task.context.kind, "size": task.context.size, "data": data}
+
+    @contextlib.asynccontextmanager
+    async def _share(self, agent: Agent) -> AsyncIterator[None]:
+        """An agent that floods the host with plain calls neither queues ahead of the others nor spends their calls."""
+        config = self.host.config
+        if agent.task is None:
+            yield
+            return
+        if agent not in self._queues:
+            self._queues[agent] = asyncio.Semaphore(config.agents.max_model_calls_in_flight)
+        async with self._queues[agent]:
+            left = self.host.ledger.budget.calls - self.host.ledger.usage.calls
+            if agent.usage.calls >= max(left, _FREE_CALLS):
+                why = f"it has made {agent.usage.calls:,} model calls, and only {left:,} are left for all other agents"
+                raise HostError(f"this agent's share is spent: {why} (budget.calls)", "budget_exceeded")
+            yield
 
     async def _spawn(self, prompt: str, options: ChildOptions | None, ctx: Context) -> Agent:
         tree, parent, options = self.host.tree, self.caller(ctx), options or ChildOptions()

@@ -43,13 +43,13 @@ class Compaction(Family):
         agent = self.caller(ctx)
         status = CompactStatus(**self.load(agent, CompactState).model_dump())
         if loop := self.host.tree.loops.get(agent.id):
-            status.tokens, status.context_tokens = loop.estimated_tokens(), await self._limit(loop)
+            status.tokens, status.context_tokens = loop.estimated_tokens(), loop.briefing.context_tokens
         return status
 
     async def before_step(self, loop: Loop) -> None:
         if len(loop.messages) < 2:
             return
-        limit = await self._limit(loop)
+        limit = loop.briefing.context_tokens
         if self.load(loop.agent, CompactState).scheduled or (limit and loop.estimated_tokens() > limit * _FULL):
             await self.make_room(loop)
 
@@ -60,11 +60,8 @@ class Compaction(Family):
             return False
         state = self.load(loop.agent, CompactState)
         summary = await loop.reflect("compact", instructions=state.instructions)
-        loop.add(Message("summary", self.host.prompts.notice("summary", task=loop.task_text(), summary=summary)))
+        loop.add(Message("summary", self.host.prompts.notice("summary", task=loop.briefing.task, summary=summary)))
         for message in reversed(unanswered):
             loop.say(message.text)
         self.save(loop.agent, CompactState(compactions=state.compactions + 1))
         return True
-
-    async def _limit(self, loop: Loop) -> int | None:
-        return self.host.config.models.context_tokens or (await self.host.catalog.open(loop.task.model)).context_tokens

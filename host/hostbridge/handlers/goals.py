@@ -71,7 +71,11 @@ class Goals(Family):
             await asyncio.wait(working)
         if goal := self._active(loop.agent):
             left = _reply(GoalState(goal=goal)).remaining_tokens
-            loop.say(self.host.prompts.notice("goal", objective=goal.objective, remaining_tokens=left))
+            text = self.host.prompts.notice("goal", objective=goal.objective, remaining_tokens=left)
+            (loop.prompt_again if left is None else loop.say)(text)
+
+    def keeps_alive(self, agent: Agent) -> bool:
+        return self._active(agent) is not None
 
     def _active(self, agent: Agent) -> Goal | None:
         goal = self._current(agent).goal

@@ -123,7 +123,8 @@ class Heartbeats(Family):
         self._deliver(loop, ("steer",))
 
     async def after_turn(self, loop: Loop) -> None:
-        self._deliver(loop, ("steer", "follow_up"))
+        if not loop.finished:
+            self._deliver(loop, ("steer", "follow_up"))
 
     def seconds_until_news(self, agent: Agent) -> float | None:
         heartbeats = self.load(agent, HeartbeatState).heartbeats

@@ -118,7 +118,14 @@ class Messages(Family):
             facts = {"role": letter.sender_role, "sender": letter.sender_name, "message": letter.message}
             loop.say(self.host.prompts.notice("message", **facts))
 
-    after_turn = before_step
+    async def after_turn(self, loop: Loop) -> None:
+        """Only its caller can reopen an answer. A reply to anyone else would take the answer's place."""
+        agent = loop.agent
+        roles = {Letter.model_validate_json(agent.state[key]).sender_role for key in _unread(agent)}
+        if "parent" in roles:
+            loop.say(self.host.prompts.notice("reopened"))
+        if "parent" in roles or (not loop.finished and loop.waits_for_news()):
+            await self.before_step(loop)
 
     def _post(self, receiver: Agent, letter: Letter) -> Delivery:
         delivery = Delivery(receiver_id=receiver.id, receiver_name=receiver.name, status="queued")

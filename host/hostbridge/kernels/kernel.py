@@ -130,7 +130,7 @@ class Kernel:
                 f"the kernel and its variables are gone: {cause}",
             )
             cell.lost_state = True
-        elif reply.get("status") != "ok" and reply.get("ename") != "Finished":
+        elif reply.get("status") != "ok":
             shown = [output for output in cell.outputs if output["output_type"] == "error"]
             traceback = plain("\n".join(shown[-1]["traceback"])) if shown else ""
             kind, message = (clip(str(reply.get(key, "")), 1 << 20) for key in ("ename", "evalue"))

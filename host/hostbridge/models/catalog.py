@@ -20,6 +20,7 @@ class Catalog:
         self._hint = hint
         self._given = given
         self._opening: dict[str, asyncio.Task[Model]] = {}
+        self._windows: dict[str, asyncio.Task[int | None]] = {}
 
     def choose(self, wanted: str | None) -> str:
         """The full name of an allowed model. `wanted` may leave out the provider."""
@@ -58,6 +59,17 @@ class Catalog:
             )
         return model
 
+    async def context_tokens(self, name: str) -> int | None:
+        """The model's window: as configured, as known for its name, or as its server says."""
+        if self._config.models.context_tokens:
+            return self._config.models.context_tokens
+        model = await self.open(name)
+        if model.context_tokens or not hasattr(model, "ask_context_tokens"):
+            return model.context_tokens
+        if name not in self._windows:
+            self._windows[name] = asyncio.create_task(model.ask_context_tokens())
+        return await asyncio.shield(self._windows[name])
+
     def cost(self, model: Model, input_tokens: int, output_tokens: int, reply: Reply | None = None) -> float | None:
         prices = self._config.models.prices
         if price := prices.get(model.name) or prices.get(model.name.partition(":")[2]):
@@ -65,6 +77,8 @@ class Catalog:
         return model.cost(reply or Reply(Message("assistant", ""), input_tokens, output_tokens))
 
     async def close(self) -> None:
+        for asking in self._windows.values():
+            asking.cancel()
         for opening in list(self._opening.values()):
             if not opening.cancel() and not opening.cancelled() and not opening.exception():
                 await opening.result().close()

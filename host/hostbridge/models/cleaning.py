@@ -2,30 +2,24 @@
 
 import hashlib
 import json
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
 from typing import Any, TypeVar
+
+from hostbridge_protocol.text import without_surrogates
 
 from .base import Prompt, Reply, ToolCall
 from .reasoning import without_reasoning
 
 T = TypeVar("T")
 
-_SURROGATE = re.compile("[\ud800-\udfff]")
-
 
 def encodable(value: T) -> T:
-    """Text or JSON data with no lone surrogate, which no provider or tokenizer takes.
-
-    Halves that a stream split are joined. The rest are spelled as Python spells them, so that the model can still
-    name a file whose name is not UTF-8.
-    """
+    """Text or JSON data with no lone surrogate, which no provider or tokenizer takes."""
     mended: Any = value
-    if isinstance(value, str) and not value.isascii() and _SURROGATE.search(value):
-        joined = value.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "surrogatepass")
-        mended = joined.encode(errors="backslashreplace").decode()
+    if isinstance(value, str):
+        mended = without_surrogates(value)
     elif isinstance(value, list):
         mended = list(map(encodable, value))
     elif isinstance(value, dict):

@@ -1,5 +1,6 @@
 """Makes up for what servers that speak OpenAI's chat format do differently."""
 
+import contextlib
 import copy
 import itertools
 import json
@@ -18,6 +19,16 @@ _PIECES = re.compile(r"[^\w\s]?[^\W\d]+|\d{1,3}|[^\w\s]+")
 _SURELY_COUNTED = 0.8  # of the pieces
 _SMALLEST_CONTEXT = 2048
 _CONTEXT_STEP = 1024
+_LISTING_S = 2
+
+
+async def listed_context_tokens(model: Any) -> int | None:
+    """llama.cpp and vLLM give their context size in their list of models."""
+    with contextlib.suppress(Exception):  # a server need not have the list, nor keep to its shape
+        listed = (await model.client.with_options(max_retries=0, timeout=_LISTING_S).models.list()).data
+        facts = next(one for one in listed if one.id == model.model_name or len(listed) == 1).to_dict()
+        return int(facts.get("max_model_len") or facts["meta"]["n_ctx"]) or None
+    return None
 
 
 class ChatRepairs:

@@ -9,9 +9,10 @@ from typing import Any
 
 from hostbridge_protocol.errors import describe
 
-from ..agents.code import fenced_code
 from ..threads import to_the_end
+from . import fences
 from .base import Message, ModelError, OnText, Prompt, Reply
+from .reasoning import without_reasoning
 
 try:
     import torch
@@ -71,6 +72,7 @@ class LocalModel:
         if room <= 0:
             raise ModelError(f"the prompt's {count:,} tokens do not fit {self.name}", "context_overflow")
         text = ""
+        opened = "<think>" * self._tokenizer.decode(inputs["input_ids"][0, -4:]).rstrip().endswith("<think>")
 
         def enough(tokens: Any, scores: Any, **_: Any) -> Any:
             """An agent's reply ends with its first block: a small model would go on to invent the output."""
@@ -78,7 +80,9 @@ class LocalModel:
             before, text = text, self._tokenizer.decode(tokens[0, count:], skip_special_tokens=True)
             if tell:
                 tell(text[len(before) :])
-            done = stop.is_set() or bool(tell and "`" in text[-4:] and fenced_code(text)[0])
+            said = without_reasoning(opened + text, lambda tag: False).text if tell and "`" in text[-4:] else ""
+            blocks = fences.split(said)[0]
+            done = stop.is_set() or any(block.closed and block.language == "python" for block in blocks)
             return torch.tensor([done], device=tokens.device)
 
         sampling = (
@@ -88,7 +92,7 @@ class LocalModel:
             **inputs.to(self._weights.device), max_new_tokens=room, stopping_criteria=[enough], **sampling
         )
         written = tokens.shape[1] - count
-        return Reply(Message("assistant", text, truncated=written >= room), count, written)
+        return Reply(Message("assistant", opened + text, truncated=written >= room), count, written)
 
 
 def _chat(prompt: Prompt) -> list[dict[str, str]]:

@@ -11,7 +11,7 @@ from pydantic_ai.settings import ModelSettings
 from pydantic_ai.tools import ToolDefinition
 
 from .base import TOOL_DESCRIPTION, TOOL_NAME, TOOL_SCHEMA, Message, OnText, Prompt, Reply
-from .compatible import ChatRepairs
+from .compatible import ChatRepairs, listed_context_tokens
 from .failures import explain
 from .history import history
 from .responses import counts_of, reply_of
@@ -64,6 +64,9 @@ class ProviderModel:
         if repairs:
             repairs.check_for_overflow(self.name, prompt, reply)
         return reply
+
+    async def ask_context_tokens(self) -> int | None:
+        return await listed_context_tokens(self._model) if self._repairs else None
 
     def cost(self, reply: Reply) -> float | None:
         if not self._priced:

@@ -8,11 +8,10 @@ import gc
 import inspect
 import linecache
 import sys
-import traceback
 import types
 from typing import Any
 
-from hostbridge_protocol import values
+from hostbridge_protocol import tracebacks, values
 from hostbridge_protocol.client import CellApi, Finished
 from hostbridge_protocol.client.requests import Transport
 from hostbridge_protocol.errors import HostError
@@ -50,7 +49,7 @@ class Interpreter:
                 if mode == "agent":
                     self._api.skills.install(request["skills"])
                     _offer_display()
-                    self._namespace["context"] = request["context"] and self._api.fetch_context(request["context"])
+                    self._api.take_context(request["context"], self._namespace)
                 elif mode == "setup":
                     self._setup(request["code"])
                 elif mode == "cell":
@@ -82,7 +81,12 @@ class Interpreter:
 
     def _cell(self, code: str) -> str | None:
         self._cells += 1
-        value = self._run_source(code, f"<cell {self._cells}>")
+        try:
+            value = self._run_source(code, f"<cell {self._cells}>")
+        except BaseExceptionGroup as group:
+            raise Finished if Finished.within(group) else group from None
+        finally:
+            self._api.restore_names(self._namespace)
         return None if value is None else clip(repr(value), 1 << 20)
 
     def _setup(self, code: str) -> None:
@@ -145,11 +149,7 @@ def _offer_display() -> None:
 
 
 def _report(error: BaseException) -> dict[str, str]:
-    summary = traceback.TracebackException.from_exception(error, lookup_lines=False)
-    chain = [summary]
-    for link in chain:
-        link.stack[:] = [frame for frame in link.stack if frame.filename.startswith((_PROGRAM, _SETUP, "<cell "))]
-        chain += [other for other in (link.__cause__, link.__context__, *(link.exceptions or ())) if other]
+    summary = tracebacks.own_frames(error, lambda file: file if file.startswith((_PROGRAM, _SETUP, "<cell ")) else None)
     return {
         "code": error.code if isinstance(error, HostError) else "exception",
         "type": type(error).__name__,

@@ -1,0 +1,109 @@
+"""What a prompt says of a context, in its place."""
+
+import itertools
+import reprlib
+import sys
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+WHOLE_CHARS = 8000
+_START_CHARS = 1000
+_KEYS_CHARS = 4000
+_START_LINES = 10
+_MOST_COLUMNS = 100
+
+_brief = reprlib.Repr()
+vars(_brief).update(maxlevel=3, maxdict=20, maxlist=8, maxtuple=8, maxstring=120, maxother=120)
+
+
+class Preview(NamedTuple):
+    description: str  # one line
+    preview: str
+    whole: bool
+
+
+def is_dataframe(value: Any) -> bool:
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and isinstance(value, pandas.DataFrame | pandas.Series)
+
+
+def of(value: Any, size: int) -> Preview:
+    """`size` is that of the encoded value, so that nothing large is ever turned into text."""
+    if isinstance(value, str):
+        return _text(value)
+    if is_dataframe(value):
+        return _table(value, size)
+    description = _kind(value)
+    tables = isinstance(value, dict) and any(map(is_dataframe, value.values()))
+    if size <= 2 * WHOLE_CHARS and not tables and len(text := repr(value)) <= WHOLE_CHARS:
+        return Preview(description, text, True)
+    if isinstance(value, bytes | bytearray):
+        return Preview(description, repr(bytes(value[:60])), False)
+    if isinstance(value, dict):
+        start = _fitting((f"{_brief.repr(key)}: {_member(item)}" for key, item in value.items()), _KEYS_CHARS)
+        if start.count("\n") + 1 < len(value):
+            description += " (only keys are shown)"
+            start = _fitting(map(_brief.repr, value), WHOLE_CHARS)
+    elif isinstance(value, list | tuple):
+        start = _fitting((f"[{at}] {_sample(item)}" for at, item in enumerate(value[:3])), _START_CHARS)
+    else:
+        return Preview(description, "", False)
+    return Preview(f"{description}, about {size:,} {'bytes' if tables else 'characters'} in all", start, False)
+
+
+def _text(value: str) -> Preview:
+    lines = value.count("\n") + (value[-1:] not in "\n")
+    description = f"{_kind(value)} in {lines:,} line{'s' * (lines != 1)}"
+    description += r", which end in \r\n" * ("\r\n" in value[:WHOLE_CHARS])
+    if len(value) <= WHOLE_CHARS:
+        return Preview(description, value.removesuffix("\n").removesuffix("\r"), True)
+    return Preview(description, _fitting(value[: _START_CHARS + 1].split("\n")[:_START_LINES], _START_CHARS), False)
+
+
+def _table(table: Any, size: int) -> Preview:
+    frame = table.to_frame() if table.ndim == 1 else table
+    types = [f"{_brief.repr(name)} ({kind})" for name, kind in itertools.islice(frame.dtypes.items(), _MOST_COLUMNS)]
+    more = len(frame.columns) - len(types)
+    description = f"{_kind(table)} with the columns {', '.join(types)}{f' and {more:,} more' * bool(more)}"
+    if table.ndim == 1:
+        description = f"{_kind(table)}, of dtype {table.dtype}"
+    # As CSV, since pandas' own display rounds numbers and cuts text.
+    if size <= 8 * WHOLE_CHARS and len(text := frame.to_csv().rstrip("\n")) <= WHOLE_CHARS:
+        return Preview(description, text, True)
+    return Preview(description, frame.head(3).to_string(max_cols=30, max_colwidth=40)[:_KEYS_CHARS], False)
+
+
+def _kind(value: Any) -> str:
+    if isinstance(value, str):
+        return f"a str of {len(value):,} characters"
+    if isinstance(value, bytes | bytearray):
+        return f"{len(value):,} bytes"
+    if is_dataframe(value):
+        return f"a pandas {type(value).__name__} of {len(value):,} rows"
+    if isinstance(value, dict | list | tuple):
+        return f"a {'dict' if isinstance(value, dict) else 'list'} of {len(value):,} items"
+    return f"of type {type(value).__name__}"
+
+
+def _member(item: Any) -> str:
+    """As short as can be, so that many keys fit."""
+    if is_dataframe(item):
+        return _table(item.iloc[:0], 0).description.replace(" 0 rows", f" {len(item):,} rows", 1)
+    if isinstance(item, str) and len(item) > 20:
+        return f"<{len(item):,} characters>"
+    return f"<{_kind(item)}>" if isinstance(item, dict | list | tuple | bytes) else _brief.repr(item)
+
+
+def _sample(item: Any) -> str:
+    return f"{_kind(item)}: {item[:200]!r}..." if isinstance(item, str) and len(item) > 200 else _brief.repr(item)
+
+
+def _fitting(lines: Iterable[str], room: int) -> str:
+    """As many whole lines as fit, or the start of the first."""
+    kept: list[str] = []
+    for line in lines:
+        if len(line) > room:
+            return "\n".join(kept) or line[:room]
+        kept.append(line)
+        room -= len(line) + 1
+    return "\n".join(kept)

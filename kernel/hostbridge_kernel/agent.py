@@ -1,0 +1,67 @@
+"""What is different in a kernel whose cells a model writes."""
+
+import asyncio
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from hostbridge_protocol import tracebacks
+from hostbridge_protocol.client import CellApi, Finished
+
+from . import shell_commands
+
+
+def adapt(shell: Any, api: CellApi) -> None:
+    def after_cell(result: Any) -> None:
+        if result and result.error_in_exec and Finished.within(result.error_in_exec):
+            result.error_in_exec = None
+        api.restore_names(shell.user_ns)
+
+    shell.user_ns["context"] = None
+    shell.register_magic_function(lambda handle: api.take_context(handle, shell.user_ns), "line", "fetch_context")
+    shell.events.register("post_run_cell", after_cell)
+    shell.set_custom_exc((BaseException,), _show_own_frames)
+    shell_commands.install(shell)
+    _allow_nested_loops()
+    report = threading.excepthook
+    threading.excepthook = lambda hook: None if hook.exc_type is Finished else report(hook)
+
+
+def _show_own_frames(shell: Any, kind: type[BaseException], error: BaseException, traceback: Any, **_: Any) -> None:
+    def name_of(file: str) -> str | None:
+        if cell := shell.compile.format_code_name(file):
+            return f"<cell {cell[1].strip('In[]')}>"
+        return os.path.relpath(file, home) if file.startswith(f"{home}/") else None
+
+    home = os.path.expanduser("~")  # its scratch folder, where it may have written modules
+    if not Finished.within(error):
+        lines = "".join(tracebacks.own_frames(error, name_of).format()).splitlines()
+        shell._showtraceback(kind, error, lines)
+
+
+def _allow_nested_loops() -> None:
+    """Models write scripts, which start a loop. Here the kernel's is running already, so it steps aside."""
+    run, run_until_complete = asyncio.run, asyncio.BaseEventLoop.run_until_complete
+
+    def aside(start: Callable[[], Any]) -> Any:
+        outer = asyncio._get_running_loop()
+        if outer is None:
+            return start()
+        asyncio._set_running_loop(None)
+        try:
+            return start()
+        finally:
+            asyncio.set_event_loop(outer)
+            asyncio._set_running_loop(outer)
+
+    def nested_run(main: Any, **options: Any) -> Any:
+        return aside(lambda: run(main, **options))
+
+    def nested_until_complete(loop: asyncio.BaseEventLoop, future: Any) -> Any:
+        if loop.is_running() and asyncio.iscoroutine(future):
+            return nested_run(future)
+        return aside(lambda: run_until_complete(loop, future))
+
+    vars(asyncio)["run"] = nested_run
+    setattr(asyncio.BaseEventLoop, "run_until_complete", nested_until_complete)  # noqa: B010
