@@ -68,7 +68,12 @@ async def test_a_large_dict_is_given_by_its_keys_and_total_size(first_prompt):
     files = {f"source/module_{n}.py": "x" * 1000 for n in range(164)}
     _, task = await first_prompt(files)
     assert [name for name in files if name not in task] == []
-    assert "164 items (only keys are shown), about 168," in task
+    assert "164 items, about 168," in task
+
+
+async def test_a_dict_of_few_keys_shows_the_start_of_each_value(first_prompt):
+    _, task = await first_prompt({"file": "a.py", "source": "import os\n" * 2000})
+    assert "'file': 'a.py'\n'source': a str of 20,000 characters: 'import os" in task
 
 
 async def test_a_small_window_gets_the_short_prompt_with_an_example_only_where_it_fits(first_prompt):

@@ -11,6 +11,8 @@ _START_CHARS = 1000
 _KEYS_CHARS = 4000
 _START_LINES = 10
 _MOST_COLUMNS = 100
+_MOST_SAMPLES = 12
+_SAMPLE_CHARS = 200
 
 _brief = reprlib.Repr()
 vars(_brief).update(maxlevel=3, maxdict=20, maxlist=8, maxtuple=8, maxstring=120, maxother=120)
@@ -40,10 +42,7 @@ def of(value: Any, size: int) -> Preview:
     if isinstance(value, bytes | bytearray):
         return Preview(description, repr(bytes(value[:60])), False)
     if isinstance(value, dict):
-        start = _fitting((f"{_brief.repr(key)}: {_member(item)}" for key, item in value.items()), _KEYS_CHARS)
-        if start.count("\n") + 1 < len(value):
-            description += " (only keys are shown)"
-            start = _fitting(map(_brief.repr, value), WHOLE_CHARS)
+        start = _items(value)
     elif isinstance(value, list | tuple):
         start = _fitting((f"[{at}] {_sample(item)}" for at, item in enumerate(value[:3])), _START_CHARS)
     else:
@@ -60,13 +59,16 @@ def _text(value: str) -> Preview:
     return Preview(description, _fitting(value[: _START_CHARS + 1].split("\n")[:_START_LINES], _START_CHARS), False)
 
 
-def _table(table: Any, size: int) -> Preview:
-    frame = table.to_frame() if table.ndim == 1 else table
-    types = [f"{_brief.repr(name)} ({kind})" for name, kind in itertools.islice(frame.dtypes.items(), _MOST_COLUMNS)]
-    more = len(frame.columns) - len(types)
-    description = f"{_kind(table)} with the columns {', '.join(types)}{f' and {more:,} more' * bool(more)}"
+def _columns(table: Any) -> str:
     if table.ndim == 1:
-        description = f"{_kind(table)}, of dtype {table.dtype}"
+        return f"{_kind(table)}, of dtype {table.dtype}"
+    types = [f"{_brief.repr(name)} ({kind})" for name, kind in itertools.islice(table.dtypes.items(), _MOST_COLUMNS)]
+    more = len(table.columns) - len(types)
+    return f"{_kind(table)} with the columns {', '.join(types)}{f' and {more:,} more' * bool(more)}"
+
+
+def _table(table: Any, size: int) -> Preview:
+    frame, description = table.to_frame() if table.ndim == 1 else table, _columns(table)
     # As CSV, since pandas' own display rounds numbers and cuts text.
     if size <= 8 * WHOLE_CHARS and len(text := frame.to_csv().rstrip("\n")) <= WHOLE_CHARS:
         return Preview(description, text, True)
@@ -85,17 +87,23 @@ def _kind(value: Any) -> str:
     return f"of type {type(value).__name__}"
 
 
-def _member(item: Any) -> str:
-    """As short as can be, so that many keys fit."""
-    if is_dataframe(item):
-        return _table(item.iloc[:0], 0).description.replace(" 0 rows", f" {len(item):,} rows", 1)
-    if isinstance(item, str) and len(item) > 20:
-        return f"<{len(item):,} characters>"
-    return f"<{_kind(item)}>" if isinstance(item, dict | list | tuple | bytes) else _brief.repr(item)
+def _items(value: dict[Any, Any]) -> str:
+    """A few keys, each with the start of its value; or, of many, a few like that and then the rest bare."""
+    sampled = _MOST_SAMPLES if len(value) <= _MOST_SAMPLES else 2
+    items = iter(value.items())
+    lines = [f"{_brief.repr(key)}: {_sample(item)}" for key, item in itertools.islice(items, sampled)]
+    shown = _fitting(itertools.chain(lines, (_brief.repr(key) for key, _ in items)), WHOLE_CHARS - 50)
+    more = len(value) - shown.count("\n") - 1
+    return f"{shown}\n[and {more:,} more keys]" if more > 0 else shown
 
 
 def _sample(item: Any) -> str:
-    return f"{_kind(item)}: {item[:200]!r}..." if isinstance(item, str) and len(item) > 200 else _brief.repr(item)
+    if is_dataframe(item):
+        return _columns(item)
+    if isinstance(item, str):
+        return f"{_kind(item)}: {item[:_SAMPLE_CHARS]!r}..." if len(item) > _SAMPLE_CHARS else repr(item)
+    text = _brief.repr(item)[: 3 * _SAMPLE_CHARS]
+    return f"{_kind(item)}: {text}" if "..." in text and isinstance(item, dict | list | tuple) else text
 
 
 def _fitting(lines: Iterable[str], room: int) -> str:

@@ -5,6 +5,7 @@ import csv
 import functools
 import importlib.util
 import json
+import sys
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from hostbridge_protocol.errors import HostError
@@ -49,6 +50,7 @@ class Briefing(NamedTuple):
             action=action,
             compact=short,
             runtime=task.runtime,
+            python="3.14" if task.runtime == "sandbox" else "{}.{}".format(*sys.version_info),
             depth=agent.depth,
             has_context=task.context is not None,
             has_parent=agent.parent is not None,
@@ -83,13 +85,19 @@ class Briefing(NamedTuple):
 
 def _shown(context: ContextRef | None, short: bool, most_chars: int) -> dict[str, Any]:
     if context is None:
-        return {"context": None, "preview": "", "whole": False, "is_csv": False}
+        return {"context": None, "preview": "", "whole": False, "is_text": False, "is_csv": False}
     preview = context.preview[: _SHORT_PREVIEW_CHARS if short else most_chars]
     whole = context.whole and preview == context.preview
     if short:  # on one line: a small model would take a block of data for a part of the task
         lines = preview.split("\n")[: None if whole else _SHORT_PREVIEW_LINES]
         preview = json.dumps("\n".join(lines), ensure_ascii=False) if context.kind == "text" else "; ".join(lines)
-    return {"context": context.description, "preview": preview, "whole": whole, "is_csv": _is_csv(context)}
+    return {
+        "context": context.description,
+        "preview": preview,
+        "whole": whole,
+        "is_text": context.kind == "text",
+        "is_csv": _is_csv(context),
+    }
 
 
 def _is_csv(context: ContextRef) -> bool:
