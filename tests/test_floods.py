@@ -2,11 +2,12 @@
 
 import asyncio
 import threading
+import time
 
 import psutil
 import pytest
 
-from hostbridge import handler
+from hostbridge import Context, Sandbox, backlog, handler
 from hostbridge.cells import MAX_DISPLAY_BYTES, Collector
 from hostbridge.testing import Code, ScriptedModel
 from support import until, value
@@ -102,3 +103,67 @@ async def test_handlers_wait_while_a_kernel_does_not_read_and_no_reply_is_lost(o
         stopped.set()
         kernel.resume()
     assert await asking == 400 * MIB
+
+
+async def test_handlers_wait_while_a_guest_does_not_read_and_no_reply_is_lost(guest):
+    served = []
+
+    @handler("page", effect="pure")
+    async def page() -> bytes:
+        served.append(time.time())
+        return bytes(MIB)
+
+    code = """
+import asyncio, time
+async def size(): return len(await host.page())
+sizes = asyncio.gather(*(size() for _ in range(150)))
+await asyncio.sleep(0)
+reads_from = time.time() + 1
+while time.time() < reads_from: pass
+[reads_from, sum(await sizes)]
+"""
+    async with Sandbox([page]) as sandbox:
+        reads_from, total = (await sandbox.run(code)).result
+    assert sum(moment < reads_from for moment in served) < 70
+    assert total == 150 * MIB
+
+
+@pytest.mark.parametrize("runtime", ["kernel", "sandbox"])
+async def test_an_agent_that_never_reads_loses_its_runtime_and_is_told_why(guest, open_session, monkeypatch, runtime):
+    monkeypatch.setattr(backlog, "PAUSE_BYTES", 4 * MIB)
+    monkeypatch.setattr(backlog, "MAX_BYTES", 16 * MIB)
+
+    @handler("watch", effect="pure")
+    async def watch(ctx: Context, pid: int | None) -> None:
+        if pid:  # a kernel reads in a thread of its own, unless the whole process is stuck
+            psutil.Process(pid).suspend()
+        for _ in range(40):
+            ctx.emit(page=bytes(MIB))
+
+    deaf = f"import os; await host.watch(pid={'os.getpid()' if runtime == 'kernel' else None})"
+    model = ScriptedModel([Code(deaf), Code("finish('went on')")])
+    session = await open_session([watch], model=model, agents={"runtime": runtime, "grants": ["watch"]})
+    assert await session.ask("Watch.") == "went on"
+    assert "16 MiB of replies unread" in model.prompts[-1].messages[-1].text
+
+
+async def test_replies_that_come_between_a_guests_cells_are_bounded_too(guest, open_session):
+    served = []
+
+    @handler("page", effect="pure")
+    async def page() -> bytes:
+        served.append(1)
+        return bytes(10 * MIB)
+
+    async def script(prompt):
+        if len(prompt.messages) == 1:
+            return Code(
+                "import asyncio; left = [asyncio.create_task(host.page()) for _ in range(64)]; await asyncio.sleep(0)"
+            )
+        await until(lambda: len(served) == 64)
+        return Code("finish('went on')")
+
+    model = ScriptedModel(script)
+    session = await open_session([page], model=model, agents={"runtime": "sandbox", "grants": ["page"]})
+    assert await session.ask("Ask.") == "went on"
+    assert "512 MiB of replies unread" in model.prompts[-1].messages[-1].text

@@ -63,7 +63,9 @@ class Kernel:
         await self._until(self._subscribed)
 
     async def attach(self, port: Port, greeting: Mapping[str, Any]) -> None:
-        self._bridge = Bridge(self.manager.provisioner.info, port, greeting)
+        provisioner = self.manager.provisioner
+        end = self.child.kill_for if provisioner.setup.get("policy") else None  # a person's kernel is never ended
+        self._bridge = Bridge(provisioner.info, port, greeting, end)
         await self._until(self._bridge.attached)
 
     async def execute(self, code: str, *, silent: bool = False) -> Cell:

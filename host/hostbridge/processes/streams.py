@@ -25,7 +25,7 @@ class PacketStream:
         self.socket = sock
         self._splitter = packets.Splitter(max_bytes)
         self._unsent: collections.deque[memoryview] = collections.deque()
-        self._unsent_bytes = 0
+        self.unsent_bytes = 0
         self._loop = asyncio.get_running_loop()
         self._fd = sock.fileno()
         sock.setblocking(False)
@@ -42,8 +42,8 @@ class PacketStream:
     def send(self, packet: bytes) -> None:
         if not self.closed:
             self._unsent.append(memoryview(packet))
-            self._unsent_bytes += len(packet)
-            if self._unsent_bytes > _MOST_UNSENT_BYTES:  # a peer that asks and never reads; the reader sees the end
+            self.unsent_bytes += len(packet)
+            if self.unsent_bytes > _MOST_UNSENT_BYTES:  # a peer that asks and never reads; the reader sees the end
                 self.socket.shutdown(socket.SHUT_RDWR)
                 self._write()
                 return
@@ -83,7 +83,7 @@ class PacketStream:
         try:
             while self._unsent:
                 sent = self.socket.send(self._unsent[0])
-                self._unsent_bytes -= sent
+                self.unsent_bytes -= sent
                 if sent < len(self._unsent[0]):
                     self._unsent[0] = self._unsent[0][sent:]
                     return False
@@ -92,7 +92,7 @@ class PacketStream:
             return False
         except OSError:
             self._unsent.clear()  # the reader reports the end
-            self._unsent_bytes = 0
+            self.unsent_bytes = 0
         return True
 
     def _write_more(self) -> None:

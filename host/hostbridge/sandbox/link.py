@@ -11,6 +11,7 @@ from hostbridge_protocol import packets, values
 from hostbridge_protocol.envelopes import Envelope
 from hostbridge_protocol.errors import HostError
 
+from ..backlog import Backlog
 from ..broker import Port
 from ..config import MB, SandboxConfig
 from ..processes import system
@@ -43,6 +44,7 @@ class WorkerLink:
 
     async def execute(self, request: values.Packed, port: Port, on_output: OnOutput, after: int) -> Envelope:
         self._port, self.child.on_output = port, on_output
+        self._replies = Backlog(partial(self._reply, port), lambda: self.child.stream.unsent_bytes, self.child.kill_for)
         return await self._exchange(packets.encode(packets.EXECUTE, after, *request))
 
     async def snapshot(self, file: Path) -> None:
@@ -75,7 +77,7 @@ class WorkerLink:
         if packet.kind == packets.CALL and self._port:
             data = values.unpack(packet.text, packet.buffers)
             data.pop("cell", None)  # the host knows better
-            self._port.submit(str(packet.number), data, partial(self._reply, self._port))
+            self._port.submit(str(packet.number), data, self._replies)
         elif packet.kind in (packets.RETURNED, packets.FAULT):
             self._resolve(packet)
         elif packet.kind == packets.CANCEL and self._port:

@@ -26,6 +26,7 @@ from .quota import Quota
 _MAX_WAIT_S = 86_400.0
 _UNTOUCHED = (2**31 - 1, 0)  # a read leaves so late an access time alone, and any write moves the other
 _PIECE_BYTES = 1 << 19
+_MAX_UNREAD_BYTES = 512 << 20
 
 
 def preload(args: list[str], report: Callable[[str], None]) -> tuple[dict[str, Any], ChildMain]:
@@ -77,7 +78,7 @@ class Worker:
         guest.warm("/workspace" if "/workspace" in self._folders else "/tmp")
         if not image and not self._poll.poll(0):
             guest.execute(packets.REHEARSAL)
-        fresh = True
+        fresh, unread = True, 0
         while True:
             packet = read_packet(self._channel)
             _, kind, after, _ = packets.HEADER.unpack_from(packet)
@@ -86,8 +87,12 @@ class Worker:
                 continue
             if kind != packets.EXECUTE:
                 if not fresh:  # else it answers the guest before this one
-                    self._early.append(packet)
+                    unread += len(packet)
+                    if unread <= _MAX_UNREAD_BYTES:
+                        self._early.append(packet)
                 continue
+            if unread > _MAX_UNREAD_BYTES:  # said only now, when the host listens
+                self._fault("trap", f"it left more than {_MAX_UNREAD_BYTES >> 20} MiB of replies unread")
             fresh = False
             self.quota.allow_cpu(self._setup["cpu_s"])
             returned = self._checked(guest.execute(packet), (packets.RETURNED,))
@@ -96,6 +101,7 @@ class Worker:
                 break
             self.quota.enforce()
             self._channel.sendall(returned)
+            unread = sum(map(len, self._early))
         self._wipe()
         self._channel.sendall(returned)
         self.quota.allow_cpu(float("inf"))
