@@ -50,8 +50,6 @@ class Worker:
         self._folders: dict[str, str] = setup["folders"]
         self._tmp = self._folders["/tmp"]
         self._early: collections.deque[bytes] = collections.deque()  # replies that came between two cells
-        self._poll = select.poll()
-        self._poll.register(channel, select.POLLIN)
         self.quota = Quota(list(self._folders.values()), setup["max_bytes"], setup["max_files"])
         machine.send, machine.receive = self._send, self._receive
 
@@ -76,7 +74,7 @@ class Worker:
         elif self._setup["sealing"]:
             guest.align()
         guest.warm("/workspace" if "/workspace" in self._folders else "/tmp")
-        if not image and not self._poll.poll(0):
+        if not image and not self._has_packet(0):
             guest.execute(packets.REHEARSAL)
         fresh, unread = True, 0
         while True:
@@ -141,11 +139,14 @@ class Worker:
         try:
             if self._early:
                 return self._early.popleft()
-            if seconds >= 0 and not self._poll.poll(min(seconds, _MAX_WAIT_S) * 1000):
+            if seconds >= 0 and not self._has_packet(min(seconds, _MAX_WAIT_S)):
                 return b""
             return read_packet(self._channel)
         except (EOFError, OSError):
             os._exit(0)
+
+    def _has_packet(self, seconds: float) -> bool:
+        return bool(select.select([self._channel], [], [], seconds)[0])  # macOS has no dependable `poll`
 
     def _checked(self, packet: bytes, kinds: tuple[int, ...]) -> bytes:
         """One whole packet of a kind that a guest may send, so that it can never speak as the worker."""
