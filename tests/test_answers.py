@@ -188,6 +188,14 @@ async def test_what_a_pydantic_model_refuses_goes_back_to_be_mended(ask):
     assert "write it in capitals" in "".join(ask.told)
 
 
+async def test_a_date_in_another_form_is_mended_while_the_agent_has_its_variables(ask):
+    class Meeting(BaseModel):
+        at: datetime.datetime
+
+    replies = [Code("kept = '2024-03-03T09:00'; finish({'at': 'March 3, 2024'})"), Code("finish({'at': kept})")]
+    assert await ask(replies, output_schema=Meeting) == Meeting(at=datetime.datetime(2024, 3, 3, 9))
+
+
 async def test_an_answer_that_is_never_mended_is_an_error_that_holds_it(ask):
     with pytest.raises(HostError, match="write it in capitals") as caught:
         await ask([Code("finish({'day': '2024-03-03', 'code': 'a'})")] * 9, output_schema=Event)

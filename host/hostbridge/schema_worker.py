@@ -1,10 +1,12 @@
 """The process in which JSON Schemas are compiled and applied. One that spins or overflows only ends it."""
 
 import contextlib
+import datetime
 import resource
 import signal
 import socket
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn
 
 import jsonschema_rs
@@ -42,9 +44,25 @@ def _refuse_to_fetch(uri: str) -> NoReturn:
     raise ValueError("a schema may refer only to its own parts")
 
 
+def _parses(parse: Callable[[str], object], text: str) -> bool:
+    try:
+        parse(text)
+    except ValueError:
+        return False
+    return True
+
+
+# The standard's own forms need a time zone, which a model would have to make up.
+_TIME_FORMATS = {
+    "date-time": partial(_parses, datetime.datetime.fromisoformat),
+    "time": partial(_parses, datetime.time.fromisoformat),
+}
+
+
 def _problems(job: dict[str, Any]) -> list[str]:
     try:
-        validator = jsonschema_rs.validator_for(job["schema"], retriever=_refuse_to_fetch)
+        formats: dict[str, Any] = {"validate_formats": True, "formats": _TIME_FORMATS} if job.get("formats") else {}
+        validator = jsonschema_rs.validator_for(job["schema"], retriever=_refuse_to_fetch, **formats)
         if "value" not in job or validator.is_valid(job["value"]):
             return []
         errors = zip(validator.iter_errors(job["value"]), range(_MOST_PROBLEMS), strict=False)

@@ -38,9 +38,12 @@ class SchemaChecker:
             self._valid.add(hash(text))
         return problem
 
-    async def check_value(self, schema: Any, value: Any) -> str | None:
-        """What is wrong with the value, if anything. Bytes count as their `{"$base64": ...}` form."""
-        return await self._ask(values.printable({"schema": schema, "value": value}).encode())
+    async def check_value(self, schema: Any, value: Any, formats: bool = False) -> str | None:
+        """What is wrong with the value, if anything. Bytes count as their `{"$base64": ...}` form.
+
+        With `formats`, a string must also have the `format` that the schema names.
+        """
+        return await self._ask(values.printable({"schema": schema, "value": value, "formats": formats}).encode())
 
     async def close(self) -> None:
         await self._template.close()

@@ -276,7 +276,7 @@ class Loop:
 
     async def _misfit(self, value: Any) -> str | None:
         schema = self.task.output_schema
-        return None if schema is None else await self.host.schemas.check_value(schema, value)
+        return None if schema is None else await self.host.schemas.check_value(schema, value, formats=True)
 
     def _prompt(self) -> Prompt:
         briefings = (family.briefing(self.agent) for family in self.host.families)
