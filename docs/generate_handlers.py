@@ -5,9 +5,9 @@ import itertools
 import sys
 from pathlib import Path
 
+from hostbridge.app.host import Host
 from hostbridge.config import Config, FeaturesConfig
-from hostbridge.config_sources import Loaded
-from hostbridge.host import Host
+from hostbridge.config.sources import Loaded
 from hostbridge_protocol.schemas import parameters, signature_text
 from hostbridge_protocol.views.table import summary
 

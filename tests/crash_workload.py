@@ -38,7 +38,7 @@ def victims():
             line, forked = " ".join(process.cmdline()), process.cmdline() == process.parent().cmdline()
         except (psutil.Error, AttributeError):
             continue
-        kinds = {"hostbridge.frontend": "host", "sandbox.worker": "worker", "hostbridge_kernel": "kernel"}
+        kinds = {"hostbridge.app.frontend": "host", "wasm.worker": "worker", "hostbridge_kernel": "kernel"}
         kind = next((kind for text, kind in kinds.items() if text in line), "other")
         found.setdefault("template" if "forkserver" in line and not forked else kind, []).append(process.pid)
     return found

@@ -65,7 +65,7 @@ async def test_a_finish_that_comes_while_the_model_is_writing_is_final(ask, then
 
 
 async def test_a_cell_that_swallows_its_finish_and_loops_is_stopped(ask, monkeypatch):
-    monkeypatch.setattr("hostbridge.agents.workbench._AFTER_FINISH_S", 0.1)
+    monkeypatch.setattr("hostbridge.runtimes.runner._AFTER_FINISH_S", 0.1)
     code = "import time\nwhile True:\n    try: finish(1)\n    except BaseException: time.sleep(0.05)"
     assert await ask([Code(code)], runtime="sandbox") == 1
 

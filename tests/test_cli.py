@@ -10,7 +10,8 @@ import pexpect
 import pytest
 from nbformat import v4
 
-from hostbridge import ConfigError, config_sources
+from hostbridge import ConfigError
+from hostbridge.config import sources
 from hostbridge.processes import confinement
 from model_server import Say
 from support import TOOLS, cli, descendants, spawn, until
@@ -140,12 +141,12 @@ def project(tmp_path, monkeypatch):
 
 async def test_a_folders_configuration_counts_only_while_its_content_is_trusted(project):
     (project / "hostbridge.toml").write_text('model = "local:model"')
-    assert config_sources.load().config.model == "user:model"
-    assert "hostbridge trust" in config_sources.load().hint
+    assert sources.load().config.model == "user:model"
+    assert "hostbridge trust" in sources.load().hint
     assert (await cli("trust"))[0] == 0
-    assert config_sources.load().config.model == "local:model"
+    assert sources.load().config.model == "local:model"
     (project / "hostbridge.toml").write_text('model = "changed:model"')
-    assert config_sources.load().config.model == "user:model"
+    assert sources.load().config.model == "user:model"
 
 
 def test_variables_override_the_file_and_keywords_override_both(project, monkeypatch):
@@ -154,7 +155,7 @@ def test_variables_override_the_file_and_keywords_override_both(project, monkeyp
     (project / "sub/c.toml").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
     monkeypatch.setenv("HOSTBRIDGE_AGENTS__MAX_LIVE", "6")
     monkeypatch.setenv("HOSTBRIDGE_AGENTS__MAX_TURNS", "6")
-    config = config_sources.load(project / "sub/c.toml", [{"agents": {"max_turns": 7}}]).config
+    config = sources.load(project / "sub/c.toml", [{"agents": {"max_turns": 7}}]).config
     assert (config.agents.max_depth, config.agents.max_live, config.agents.max_turns) == (5, 6, 7)
     assert config.handlers == [str(project / "sub/t.py"), "pkg.mod"]
 
@@ -172,5 +173,5 @@ def test_variables_override_the_file_and_keywords_override_both(project, monkeyp
 def test_a_bad_configuration_names_its_cause_and_shows_no_value(project, content, cause):
     (project / "c.toml").write_bytes(content)
     with pytest.raises(ConfigError, match=cause) as caught:
-        config_sources.load(project / "c.toml")
+        sources.load(project / "c.toml")
     assert "top-secret" not in str(caught.value)

@@ -23,7 +23,7 @@ import pytest
 import crash_workload
 import tools
 from hostbridge import Capsule, Sandbox, Session
-from hostbridge.sandbox import artifact
+from hostbridge.sandbox.wasm import artifact
 from hostbridge.testing import Code, ScriptedModel
 from support import cli, descendants, failure, obedient, spawn, until, value
 
@@ -251,7 +251,7 @@ async def test_an_endless_request_is_refused_under_a_cap_on_memory_and_time():
 
 
 async def test_each_stated_limit_of_a_session_refuses(open_session, monkeypatch):
-    monkeypatch.setattr("hostbridge.broker.MAX_IN_FLIGHT", 50)
+    monkeypatch.setattr("hostbridge.broker.broker.MAX_IN_FLIGHT", 50)
     session = await open_session([tools], model=obedient())
     for call, code in (
         (

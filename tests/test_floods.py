@@ -7,8 +7,9 @@ import time
 import psutil
 import pytest
 
-from hostbridge import Context, Sandbox, backlog, handler
-from hostbridge.cells import MAX_DISPLAY_BYTES, Collector
+from hostbridge import Context, Sandbox, handler
+from hostbridge.broker import backlog
+from hostbridge.records.cells import MAX_DISPLAY_BYTES, Collector
 from hostbridge.testing import Code, ScriptedModel
 from support import until, value
 

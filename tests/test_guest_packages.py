@@ -5,7 +5,7 @@ import os
 import pytest
 
 from hostbridge import Sandbox
-from hostbridge.sandbox import artifact
+from hostbridge.sandbox.wasm import artifact
 
 
 @pytest.fixture

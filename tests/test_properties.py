@@ -14,17 +14,17 @@ from jupyter_client.session import Session as JupyterSession
 
 import tools
 from hostbridge import Capsule, HostError, handler
-from hostbridge.approval import Approvals
-from hostbridge.broker import Broker
-from hostbridge.cluster import parcels
+from hostbridge.broker.approval import Approvals
+from hostbridge.broker.broker import Broker
+from hostbridge.broker.plan import Plan
+from hostbridge.broker.table import build_table
+from hostbridge.cluster import archives as parcels
 from hostbridge.config import BudgetConfig, SandboxConfig, WorkspaceConfig
 from hostbridge.models.base import Usage
 from hostbridge.models.ledger import Ledger
-from hostbridge.plan import Plan
-from hostbridge.sandbox import admission
-from hostbridge.sandbox.capsule import CapsuleError
-from hostbridge.sandbox.report import read_report
-from hostbridge.table import build_table
+from hostbridge.sandbox.run import admission
+from hostbridge.sandbox.run.report import read_report
+from hostbridge.sandbox.workspace.capsule import CapsuleError
 from hostbridge_protocol import contexts, envelopes, framing, packets, values
 from hostbridge_protocol.text import HeadAndTail, plain
 

@@ -12,7 +12,7 @@ import pytest
 
 import tools
 from hostbridge import Sandbox, handler
-from hostbridge.sandbox import artifact
+from hostbridge.sandbox.wasm import artifact
 from model_server import ModelServer
 from support import is_gone, until, value
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from hostbridge import Session, handler
-from hostbridge.secrets import redact
 from hostbridge.testing import Code, ScriptedModel
+from hostbridge.util.secrets import redact
 from hostbridge_protocol.environment import without_keys
 from support import cli, value
 

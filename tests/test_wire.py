@@ -12,12 +12,12 @@ from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.session import Session as JupyterSession
 
 import tools
-from hostbridge import backlog
-from hostbridge.approval import Approvals
-from hostbridge.broker import Broker
+from hostbridge.broker import backlog
+from hostbridge.broker.approval import Approvals
+from hostbridge.broker.broker import Broker
+from hostbridge.broker.plan import Plan
+from hostbridge.broker.table import build_table
 from hostbridge.kernels.bridge import Bridge
-from hostbridge.plan import Plan
-from hostbridge.table import build_table
 from support import until
 
 

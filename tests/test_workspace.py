@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from hostbridge import Capsule, Sandbox
-from hostbridge.sandbox.capsule import CapsuleError
+from hostbridge.sandbox.workspace.capsule import CapsuleError
 
 EDIT = """
 import os
@@ -155,7 +155,7 @@ async def test_a_failed_publish_is_failed_and_keeps_the_result(source, tmp_path)
 
 
 async def test_a_capsule_that_fails_its_verification_is_not_published(source, tmp_path, monkeypatch):
-    from hostbridge.sandbox import capsule
+    from hostbridge.sandbox.workspace import capsule
 
     write = capsule.write
     monkeypatch.setattr(

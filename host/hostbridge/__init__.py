@@ -10,30 +10,30 @@ if TYPE_CHECKING:
     from hostbridge_protocol.runs import Receipt as Receipt
     from hostbridge_protocol.runs import RunResponse as RunResponse
 
-    from .approval import ApprovalRequest as ApprovalRequest
-    from .cells import Cell as Cell
+    from .app.sandbox import Sandbox as Sandbox
+    from .app.session import Session as Session
+    from .broker.approval import ApprovalRequest as ApprovalRequest
+    from .broker.context import Context as Context
+    from .broker.table import handler as handler
     from .config import ConfigError as ConfigError
-    from .context import Context as Context
-    from .sandbox.api import Sandbox as Sandbox
-    from .sandbox.capsule import Capsule as Capsule
-    from .session import Session as Session
-    from .table import handler as handler
+    from .records.cells import Cell as Cell
+    from .sandbox.workspace.capsule import Capsule as Capsule
 
 require_posix()
 
 # Loaded on first use: workers and the CLI import this package too, and need few of these.
 _HOMES = {
-    "ApprovalRequest": ".approval",
-    "Capsule": ".sandbox.capsule",
-    "Cell": ".cells",
+    "ApprovalRequest": ".broker.approval",
+    "Capsule": ".sandbox.workspace.capsule",
+    "Cell": ".records.cells",
     "ConfigError": ".config",
-    "Context": ".context",
+    "Context": ".broker.context",
     "HostError": "hostbridge_protocol.errors",
     "Receipt": "hostbridge_protocol.runs",
     "RunResponse": "hostbridge_protocol.runs",
-    "Sandbox": ".sandbox.api",
-    "Session": ".session",
-    "handler": ".table",
+    "Sandbox": ".app.sandbox",
+    "Session": ".app.session",
+    "handler": ".broker.table",
 }
 __all__ = list(_HOMES)
 

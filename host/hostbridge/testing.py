@@ -12,9 +12,9 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from .app.session import Session
 from .models.base import TOOL_NAME, Message, ModelError, OnText, Prompt, Reply, ToolCall
 from .models.calls import prompt_size
-from .session import Session
 
 
 class Code(str):

@@ -16,7 +16,7 @@ _LIFELINE = "HOSTBRIDGE_LIFELINE"
 def _start_host_then_kernel() -> None:
     # Each side learns of the other's end when this socket closes; ZeroMQ would say nothing.
     ours, theirs = socket.socketpair()
-    host = [sys.executable, "-P", "-m", "hostbridge.frontend", str(theirs.fileno())]
+    host = [sys.executable, "-P", "-m", "hostbridge.app.frontend", str(theirs.fileno())]
     # In a session of its own, so that an interrupt of the kernel's process group passes it by.
     subprocess.Popen(host, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], start_new_session=True)
     ours.set_inheritable(True)

@@ -14,7 +14,7 @@ from pydantic import BaseModel, ConfigDict
 from hostbridge_protocol.contexts import Kind
 from hostbridge_protocol.errors import HostError
 
-from ..broker import Broker
+from ..broker.broker import Broker
 from ..config import RuntimeName
 from ..models.base import Thinking, Usage
 

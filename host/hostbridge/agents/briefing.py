@@ -17,7 +17,7 @@ from ..processes import confinement
 from .agent import Agent, ContextRef, Task
 
 if TYPE_CHECKING:
-    from ..host import Host
+    from ..app.host import Host
 
 _SMALL_WINDOW_TOKENS = 8192
 _SHORT_PREVIEW_CHARS, _SHORT_PREVIEW_LINES = 300, 3

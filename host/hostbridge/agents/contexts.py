@@ -13,8 +13,8 @@ from hostbridge_protocol import contexts, previews
 from hostbridge_protocol.errors import HostError
 from hostbridge_protocol.text import one_line, plain
 
-from ..processes.files import staged
-from ..threads import in_thread
+from ..util.files import staged
+from ..util.threads import in_thread
 from .agent import ContextRef
 
 MAX_SESSION_BYTES = 64 << 30

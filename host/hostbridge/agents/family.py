@@ -6,13 +6,13 @@ from pydantic import BaseModel, ConfigDict
 
 from hostbridge_protocol.errors import HostError
 
-from ..context import Context
-from ..table import Handler, handlers_in
+from ..broker.context import Context
+from ..broker.table import Handler, handlers_in
 from .agent import Agent
 
 if TYPE_CHECKING:
-    from ..host import Host
-    from .loop import Loop
+    from ..app.host import Host
+    from .conversation import Loop
 
 
 class Record(BaseModel):

@@ -7,10 +7,10 @@ from hostbridge_protocol.errors import HostError
 from ..models.base import Message, Usage
 from ..store.history import UNFINISHED
 from .agent import Agent, Task
-from .loop import Loop
+from .conversation import Loop
 
 if TYPE_CHECKING:
-    from ..host import Host
+    from ..app.host import Host
 
 
 def restore(host: "Host") -> list[Agent]:

@@ -5,7 +5,7 @@ import re
 from hostbridge_protocol.text import clip, plain
 from hostbridge_protocol.views.agents import output_text
 
-from ..cells import Cell, Output
+from ..records.cells import Cell, Output
 
 # These objects' plain text is only the name of their class.
 _RICH_TEXT = ("text/markdown", "text/latex", "text/html", "application/json")

@@ -12,17 +12,17 @@ from pydantic import BaseModel, ConfigDict, Field
 from hostbridge_protocol.errors import HostError, describe
 from hostbridge_protocol.text import without_surrogates
 
-from ..broker import CLOSE_GRACE_S, Broker
+from ..broker.broker import CLOSE_GRACE_S, Broker
+from ..broker.context import Context
 from ..config import RuntimeName
-from ..context import Context
 from ..models.base import Thinking
 from ..processes import confinement
 from .agent import Agent, ContextRef, Task
 from .contexts import Contexts
-from .loop import Loop
+from .conversation import Loop
 
 if TYPE_CHECKING:
-    from ..host import Host
+    from ..app.host import Host
 
 MAX_WAITING = 20_000
 

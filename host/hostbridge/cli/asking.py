@@ -18,8 +18,8 @@ from hostbridge_protocol import contexts, values
 from hostbridge_protocol.views.markup import usage_text
 from hostbridge_protocol.views.tree import tree_text
 
-from ..agents.watching import View
-from ..session import Session
+from ..app.session import Session
+from ..reports.live import View
 from .common import FILE, PATH, brief_errors, config_options, echo, put
 from .terminal import TerminalApprover
 

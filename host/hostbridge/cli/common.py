@@ -12,7 +12,7 @@ import click
 from hostbridge_protocol.errors import HostError
 from hostbridge_protocol.text import plain
 
-from ..secrets import redact
+from ..util.secrets import redact
 
 F = TypeVar("F", bound=Callable[..., Any])
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)

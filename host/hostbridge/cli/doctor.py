@@ -14,16 +14,16 @@ from jupyter_client.kernelspec import KernelSpecManager, NoSuchKernel
 from hostbridge_protocol.errors import HostError
 from hostbridge_protocol.text import plain
 
-from .. import config_sources, paths
-from ..agents.runtime import Setup
-from ..cells import Cell
-from ..config import Config, ConfigError, RuntimeName
-from ..host import Host
+from ..app.host import Host
+from ..broker.plan import Plan
+from ..config import Config, ConfigError, RuntimeName, sources
 from ..models.base import Message, Prompt
-from ..plan import Plan
 from ..processes import confinement
-from ..progress import show_step
-from ..sandbox.service import Caller
+from ..records.cells import Cell
+from ..runtimes.runtime import Setup
+from ..sandbox.run.service import Caller
+from ..util import paths
+from ..util.progress import show_step
 from .common import config_options
 
 _TRIAL = """
@@ -48,10 +48,10 @@ def doctor(call_model: bool, config: Path | None, settings: dict[str, Any]) -> N
 async def _examine(file: Path | None, settings: dict[str, Any], call_model: bool) -> bool:
     broken: Exception | None = None
     try:
-        loaded = config_sources.load(file, [settings])
+        loaded = sources.load(file, [settings])
         host = Host(loaded)
     except ConfigError as error:
-        broken, loaded = error, config_sources.Loaded(Config(), [])
+        broken, loaded = error, sources.Loaded(Config(), [])
         host = Host(loaded)
 
     async def configuration() -> str:

@@ -12,7 +12,7 @@ import nbformat
 
 from hostbridge_protocol.text import plain
 
-from ..session import Session
+from ..app.session import Session
 from .common import FILE, PATH, brief_errors, config_options, echo
 from .terminal import TerminalApprover
 

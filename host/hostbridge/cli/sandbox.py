@@ -16,13 +16,12 @@ from hostbridge_protocol import values
 from hostbridge_protocol.errors import HostError
 from hostbridge_protocol.runs import RunError, RunResponse
 
-from .. import config_sources
-from ..approval import Approver
-from ..config import ConfigError, SandboxConfig
-from ..plan import granted
-from ..sandbox import admission
-from ..sandbox.api import Sandbox
-from ..table import build_table
+from ..app.sandbox import Sandbox
+from ..broker.approval import Approver
+from ..broker.plan import granted
+from ..broker.table import build_table
+from ..config import ConfigError, SandboxConfig, sources
+from ..sandbox.run import admission
 from .common import FILE, PATH, brief_errors, config_options, echo, put
 from .terminal import TerminalApprover
 
@@ -41,7 +40,7 @@ def sandbox(file: str, workspace: Path | None, config: Path | None, settings: di
     put(settings, "sandbox.workspace.source", workspace)
     try:
         with contextlib.redirect_stdout(sys.stderr):  # a handler's prints must not break the JSON
-            loaded = config_sources.load(config, [settings])
+            loaded = sources.load(config, [settings])
             response = asyncio.run(_run(_read_request(file, loaded.config.sandbox), loaded))
     except (ConfigError, HostError) as error:
         problem = RunError(error.code if isinstance(error, HostError) else "config_error", str(error))
@@ -54,12 +53,12 @@ def sandbox(file: str, workspace: Path | None, config: Path | None, settings: di
 @config_options
 def mcp(config: Path | None, settings: dict[str, Any]) -> None:
     """Serve the sandbox to an MCP client on standard input and output."""
-    from ..mcp.server import serve
+    from ..app.mcp_server import serve
 
     async def run() -> None:
         async with contextlib.AsyncExitStack() as exits:
             with contextlib.redirect_stdout(sys.stderr):
-                opened = await exits.enter_async_context(_open(config_sources.load(config, [settings]), None))
+                opened = await exits.enter_async_context(_open(sources.load(config, [settings]), None))
             await serve(opened)
 
     with brief_errors():
@@ -72,7 +71,7 @@ def mcp(config: Path | None, settings: dict[str, Any]) -> None:
 @click.option("--changed", is_flag=True, help="Extract only the added and modified files.")
 def capsule(file: Path, folder: Path | None, changed: bool) -> None:
     """Verify a capsule and list its changes, or get its files out."""
-    from ..sandbox.capsule import Capsule
+    from ..sandbox.workspace.capsule import Capsule
 
     with brief_errors():
         opened = Capsule(file)
@@ -95,7 +94,7 @@ def _read_request(file: str, config: SandboxConfig) -> bytes | dict[str, Any]:
         raise HostError(f"{file} is not UTF-8 text; save it as UTF-8", "invalid_request") from None
 
 
-async def _run(request: bytes | dict[str, Any], loaded: config_sources.Loaded) -> RunResponse:
+async def _run(request: bytes | dict[str, Any], loaded: sources.Loaded) -> RunResponse:
     async with _open(loaded, TerminalApprover.if_interactive()) as opened:
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, opened.cancel)
@@ -103,7 +102,7 @@ async def _run(request: bytes | dict[str, Any], loaded: config_sources.Loaded) -
 
 
 @contextlib.asynccontextmanager
-async def _open(loaded: config_sources.Loaded, approver: Approver | None) -> AsyncIterator[Sandbox]:
+async def _open(loaded: sources.Loaded, approver: Approver | None) -> AsyncIterator[Sandbox]:
     """A whole host is started only if a grant reaches beyond the user's own handlers."""
     config = loaded.config
     table = build_table(config.handlers if config.sandbox.grants else ())
@@ -113,7 +112,7 @@ async def _open(loaded: config_sources.Loaded, approver: Approver | None) -> Asy
         async with Sandbox(table.values(), approver, approval_expires_s=expires_s, **dict(config.sandbox)) as opened:
             yield opened
     else:
-        from ..host import Host
+        from ..app.host import Host
 
         without_files = loaded._replace(config=config.model_copy(update={"handlers": []}))
         async with Host(without_files, table.values(), approver) as host:

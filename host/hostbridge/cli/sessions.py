@@ -50,7 +50,7 @@ def list_sessions(limit: int, as_json: bool) -> None:
 @_json_option
 def show(session_id: str, as_json: bool) -> None:
     """A session's tree. The JSON also has every message, cell, receipt and model call."""
-    from ..store import export
+    from ..reports import export
 
     with _store() as database:
         history = History(database)
@@ -73,7 +73,7 @@ def show(session_id: str, as_json: bool) -> None:
 @click.option("--html", is_flag=True, help="One self-contained page with the tree and a timeline.")
 def export_session(session_id: str, output: Path | None, html: bool) -> None:
     """Write one notebook per agent, and print their paths."""
-    from ..store import export, page
+    from ..reports import export, page
 
     with _store() as database:
         history = History(database)
@@ -92,7 +92,7 @@ def export_session(session_id: str, output: Path | None, html: bool) -> None:
 @config_options
 def resume(session_id: str, prompt: str | None, config: Path | None, settings: dict[str, Any]) -> None:
     """Go on from where a session stopped, or with a new PROMPT, and print the answer."""
-    from ..session import Session
+    from ..app.session import Session
     from .asking import drive
 
     async def go_on(session: Session) -> Any:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import click
 
-from .. import config_sources
+from ..config import sources
 from .common import FILE, PATH, brief_errors, echo
 
 
@@ -34,11 +34,11 @@ def install(prefix: Path | None, name: str) -> None:
 
 
 @click.command()
-@click.argument("file", type=FILE, default=config_sources.LOCAL_FILE)
+@click.argument("file", type=FILE, default=sources.LOCAL_FILE)
 def trust(file: Path) -> None:
     """Accept a folder's hostbridge.toml as it is now. It can name code to run, so read it first."""
     with brief_errors():
-        config = config_sources.trust(file)
+        config = sources.trust(file)
     echo(f"Trusted {file.absolute()} until it changes.")
     commands = [" ".join([server.command, *server.args]) for server in config.mcp.values() if server.command]
     for code in (*config.handlers, *commands):

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from hostbridge_protocol.views.approvals import QUESTION, approval_text, is_yes
 
-from ..approval import ApprovalRequest
+from ..broker.approval import ApprovalRequest
 
 
 class TerminalApprover:

@@ -14,19 +14,19 @@ from hostbridge_protocol import envelopes, values
 from hostbridge_protocol.envelopes import Envelope
 from hostbridge_protocol.errors import HostError
 
-from .. import paths
-from ..agents.kernel_runtime import ConfinedKernels, KernelRuntime
-from ..agents.runtime import Setup
-from ..broker import Send
+from ..broker.broker import Send
 from ..config import SandboxConfig
 from ..processes import confinement, recipes
-from ..processes.files import remove_tree
 from ..processes.template import Template
-from ..sandbox import artifact
+from ..runtimes.kernel import ConfinedKernels, KernelRuntime
+from ..runtimes.runtime import Setup
 from ..sandbox.backend import Guest, Order
-from ..sandbox.service import Backends
-from ..threads import in_thread
-from . import parcels
+from ..sandbox.run.service import Backends
+from ..sandbox.wasm import artifact
+from ..util import paths
+from ..util.files import remove_tree
+from ..util.threads import in_thread
+from . import archives
 from .peer import Peer
 
 _MOST_PIECES = 256  # of contexts, at 4 MB each
@@ -104,13 +104,13 @@ class Node:
     async def pull(self) -> list[bytes]:
         return await self.peer.next_batch()
 
-    async def on_install(self, parcel: bytes) -> None:
+    async def on_install(self, archive: bytes) -> None:
         """The worker verifies it like any other, and builds its own if it is of no use here."""
 
         def install() -> None:
             draft = self._artifact.with_name(f"{self._artifact.name}.{os.getpid()}")
             try:
-                parcels.unpack(parcel, draft)
+                archives.unpack(archive, draft)
                 with contextlib.suppress(OSError):  # another host was quicker
                     draft.rename(self._artifact)
             finally:
@@ -122,14 +122,14 @@ class Node:
         await in_thread(partial(Path.write_bytes, (await self._backends.pool.prepare()).scratch / name, data))
 
     async def on_acquire(
-        self, key: int, native: bool, parcel: bytes | None, image: str | None, sealing: bool, cell_s: float | None
+        self, key: int, native: bool, archive: bytes | None, image: str | None, sealing: bool, cell_s: float | None
     ) -> dict[str, Any]:
         backend = self._backends.choose(native)
         with self._cancellable(key):
             scratch = (await backend.prepare()).scratch
-            workspace = None if parcel is None else scratch / f"workspace-{key}"
-            if parcel and workspace:
-                await in_thread(partial(parcels.unpack, parcel, workspace))
+            workspace = None if archive is None else scratch / f"workspace-{key}"
+            if archive and workspace:
+                await in_thread(partial(archives.unpack, archive, workspace))
             guest = await backend.acquire(Order(workspace, scratch / image if image else None, sealing, cell_s))
         self._guests[key], self._relays[key] = (guest, workspace), _Relay(self, key)
         return guest.evidence
@@ -159,11 +159,11 @@ class Node:
             return {}
         guest, workspace = self._guests.pop(key)
         del self._relays[key]
-        closed: dict[str, Any] = {"parcel": None}
+        closed: dict[str, Any] = {"archive": None}
         try:
             await guest.close()
             if workspace and with_files:
-                closed["parcel"] = await in_thread(partial(parcels.pack, workspace, self._config.files))
+                closed["archive"] = await in_thread(partial(archives.pack, workspace, self._config.files))
         finally:
             if workspace:
                 await in_thread(partial(remove_tree, workspace))

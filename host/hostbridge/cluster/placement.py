@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 
 from hostbridge_protocol.errors import HostError, describe
 
-from .. import paths
-from ..agents.runtime import Runtime, Runtimes
 from ..config import Config, ConfigError, RuntimeName, WorkspaceConfig
 from ..processes.confinement import Policy
-from ..sandbox import artifact
+from ..runtimes.runtime import Runtime, Runtimes
 from ..sandbox.backend import Backend, Guest, OnStep, Order, Site
-from ..sandbox.service import Backends
-from ..threads import in_thread
-from . import parcels
+from ..sandbox.run.service import Backends
+from ..sandbox.wasm import artifact
+from ..util import paths
+from ..util.threads import in_thread
+from . import archives
 
 os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
 try:
@@ -74,7 +74,9 @@ class Cluster(Backends):
         async def send() -> None:
             folder = await in_thread(partial(artifact.locate, paths.cache(), self._packages))
             if folder.name == node.lacks:
-                await node.peer.ask("install", parcel=await in_thread(partial(parcels.pack, folder, _ARTIFACT_LIMITS)))
+                await node.peer.ask(
+                    "install", archive=await in_thread(partial(archives.pack, folder, _ARTIFACT_LIMITS))
+                )
 
         if node.lacks:
             await node.send_once(node.lacks, send)

@@ -15,14 +15,14 @@ from hostbridge_protocol import envelopes, values
 from hostbridge_protocol.envelopes import Envelope
 from hostbridge_protocol.errors import HostError
 
-from ..agents.runtime import Setup
-from ..broker import Port
-from ..cells import Cell, CellError
+from ..broker.broker import Port
 from ..config import WorkspaceConfig
-from ..processes.files import remove_tree
+from ..records.cells import Cell, CellError
+from ..runtimes.runtime import Setup
 from ..sandbox.backend import MachineLostError, OnOutput, Order
-from ..threads import in_thread, to_the_end
-from . import parcels
+from ..util.files import remove_tree
+from ..util.threads import in_thread, to_the_end
+from . import archives
 from .peer import Peer
 
 _CLOSE_S = 10
@@ -128,9 +128,11 @@ class RemoteGuest:
             if image:
                 await self._node.send_once(image.name, send_image)
             self._workspace = order.workspace
-            parcel = await to_the_end(partial(parcels.pack, order.workspace, self._limits)) if order.workspace else None
+            archive = (
+                await to_the_end(partial(archives.pack, order.workspace, self._limits)) if order.workspace else None
+            )
             wanted = {"image": image and image.name, "sealing": order.sealing, "cell_s": order.cell_s}
-            self.evidence |= await ask("acquire", key=self._key, native=native, parcel=parcel, **wanted)
+            self.evidence |= await ask("acquire", key=self._key, native=native, archive=archive, **wanted)
         except BaseException:
             del self._node.ports[self._key]
             self._node.peer.tell("close_guest", key=self._key, with_files=False)
@@ -159,9 +161,9 @@ class RemoteGuest:
         finally:
             self._node.outputs.pop(self._key, None)
         self.evidence |= closed["evidence"]
-        if self._workspace and closed["parcel"]:
+        if self._workspace and closed["archive"]:
             await to_the_end(partial(remove_tree, self._workspace))
-            await to_the_end(partial(parcels.unpack, closed["parcel"], self._workspace))
+            await to_the_end(partial(archives.unpack, closed["archive"], self._workspace))
 
 
 class RemoteKernel:

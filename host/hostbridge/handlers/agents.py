@@ -18,13 +18,13 @@ from ..agents import resume
 from ..agents.agent import Agent, Status
 from ..agents.family import Family, Record
 from ..agents.tree import MAX_WAITING, ChildOptions, ContextOptions
-from ..agents.watching import CellViews, View
-from ..context import Context
+from ..broker.context import Context
+from ..broker.table import Handler, handler
 from ..models.base import Message, Prompt, Thinking, Usage
-from ..table import Handler, handler
+from ..reports.live import CellViews, View
 
 if TYPE_CHECKING:
-    from ..host import Host
+    from ..app.host import Host
 
 Text = Annotated[str, Field(min_length=1)]
 _MAX_PROMPTS = 100_000

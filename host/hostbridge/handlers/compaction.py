@@ -5,11 +5,11 @@ from typing import Annotated
 
 from pydantic import Field
 
+from ..agents.conversation import Loop
 from ..agents.family import Family, Record
-from ..agents.loop import Loop
-from ..context import Context
+from ..broker.context import Context
+from ..broker.table import handler
 from ..models.base import Message
-from ..table import handler
 
 _FULL = 0.8  # of the model's context
 

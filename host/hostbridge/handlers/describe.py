@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ..context import Context
-from ..table import handler
+from ..broker.context import Context
+from ..broker.table import handler
 
 
 @handler("host.describe", effect="pure")

@@ -11,10 +11,10 @@ from pydantic import Field
 from hostbridge_protocol.errors import HostError
 
 from ..agents.agent import Agent
+from ..agents.conversation import Loop
 from ..agents.family import Family, Record
-from ..agents.loop import Loop
-from ..context import Context
-from ..table import handler
+from ..broker.context import Context
+from ..broker.table import handler
 
 Delivery = Literal["steer", "follow_up"]
 Instruction = Annotated[str, Field(min_length=1, max_length=10_000)]

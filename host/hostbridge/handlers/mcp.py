@@ -12,13 +12,13 @@ from hostbridge_protocol import values
 from hostbridge_protocol.errors import HostError
 
 from ..agents.family import Family
-from ..context import Context
+from ..broker.context import Context
+from ..broker.signatures import OpenSignature
+from ..broker.table import Handler, handler
 from ..mcp.connection import Connection
-from ..signatures import OpenSignature
-from ..table import Handler, handler
 
 if TYPE_CHECKING:
-    from ..host import Host
+    from ..app.host import Host
 
 _START_S = 8
 

@@ -13,13 +13,13 @@ from pydantic import Field
 from hostbridge_protocol.errors import HostError
 
 from ..agents.agent import Agent, Status
+from ..agents.conversation import Loop
 from ..agents.family import Family, Record
-from ..agents.loop import Loop
-from ..context import Context
-from ..table import handler
+from ..broker.context import Context
+from ..broker.table import handler
 
 if TYPE_CHECKING:
-    from ..host import Host
+    from ..app.host import Host
 
 Role = Literal["parent", "sibling", "child"]
 

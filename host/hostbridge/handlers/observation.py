@@ -10,8 +10,8 @@ from hostbridge_protocol.text import clip
 from ..agents.agent import Agent, Status
 from ..agents.code import message_text
 from ..agents.family import Family, Record
-from ..context import Context
-from ..table import handler
+from ..broker.context import Context
+from ..broker.table import handler
 
 _MOST_LISTED = 1000
 

@@ -8,15 +8,15 @@ from hostbridge_protocol.errors import HostError
 from hostbridge_protocol.text import clip
 
 from ..agents.agent import Agent
+from ..agents.conversation import Loop
 from ..agents.family import Family, Record
-from ..agents.loop import Loop
-from ..approval import ApprovalRequest
-from ..context import Context
+from ..broker.approval import ApprovalRequest
+from ..broker.context import Context
+from ..broker.table import handler
 from ..store.notes import GLOBAL, Notes
-from ..table import handler
 
 if TYPE_CHECKING:
-    from ..host import Host
+    from ..app.host import Host
 
 _MAX_NOTES_CHARS = 8000
 

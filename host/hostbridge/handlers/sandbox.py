@@ -9,16 +9,16 @@ from hostbridge_protocol.errors import HostError
 from hostbridge_protocol.runs import RunResponse
 
 from ..agents.family import Family
-from ..context import Context
-from ..plan import granted
-from ..sandbox.admission import RunRequest
-from ..sandbox.arriving import IDLE_S
-from ..sandbox.service import Caller
-from ..signatures import OpenSignature
-from ..table import Handler, handler
+from ..broker.context import Context
+from ..broker.plan import granted
+from ..broker.signatures import OpenSignature
+from ..broker.table import Handler, handler
+from ..sandbox.run.admission import RunRequest
+from ..sandbox.run.arriving import IDLE_S
+from ..sandbox.run.service import Caller
 
 if TYPE_CHECKING:
-    from ..host import Host
+    from ..app.host import Host
 
 _MOST_OPEN = 64
 

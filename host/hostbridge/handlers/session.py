@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..agents.family import Family
-from ..table import handler
+from ..broker.table import handler
 
 
 class Housekeeping(Family):

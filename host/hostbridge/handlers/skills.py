@@ -3,7 +3,7 @@
 from hostbridge_protocol.errors import HostError
 
 from ..agents.family import Family
-from ..table import handler
+from ..broker.table import handler
 
 
 class SkillFiles(Family):

@@ -6,8 +6,8 @@ import itertools
 from hostbridge_protocol import envelopes
 from hostbridge_protocol.envelopes import Envelope
 
-from ..approval import ApprovalRequest
-from ..broker import Broker
+from ..broker.approval import ApprovalRequest
+from ..broker.broker import Broker
 
 _RETRY_S = 0.25
 

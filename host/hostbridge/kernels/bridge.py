@@ -9,8 +9,8 @@ from hostbridge_protocol import envelopes, framing, values
 from hostbridge_protocol.envelopes import Envelope
 from hostbridge_protocol.errors import HostError
 
-from ..backlog import Backlog
-from ..broker import Port
+from ..broker.backlog import Backlog
+from ..broker.broker import Port
 from .channel import Channel
 
 

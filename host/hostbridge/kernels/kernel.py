@@ -11,9 +11,9 @@ from hostbridge_protocol import framing, values
 from hostbridge_protocol.errors import HostError
 from hostbridge_protocol.text import clip, plain
 
-from ..broker import Port
-from ..cells import Cell, CellError, CellStatus, Collector
+from ..broker.broker import Port
 from ..processes.template import Child, Template
+from ..records.cells import Cell, CellError, CellStatus, Collector
 from .bridge import Bridge
 from .channel import Channel
 from .manager import START_S, KernelManager

@@ -18,9 +18,9 @@ from hostbridge_protocol.errors import HostError
 from hostbridge_protocol.text import clip
 
 from ..processes import system
-from ..processes.files import remove_tree
 from ..processes.template import Child, Template
-from ..threads import in_thread
+from ..util.files import remove_tree
+from ..util.threads import in_thread
 
 START_S = 120
 _SPEC = KernelSpec(display_name="hostbridge", language="python", interrupt_mode="signal")

@@ -16,7 +16,7 @@ from mcp.client.streamable_http import streamable_http_client
 from hostbridge_protocol.errors import HostError, describe
 
 from ..config import McpServerConfig
-from ..secrets import redact
+from ..util.secrets import redact
 from .login import Login, LoginNeededError
 
 _CONNECT_S = 30

@@ -18,7 +18,7 @@ from mcp.shared.auth import (
     OAuthToken,
 )
 
-from .. import paths
+from ..util import paths
 
 _LOGIN_S = 600
 _PAGE = b"HTTP/1.1 200 OK\r\nContent-Type: text/plain\r\nConnection: close\r\n\r\nYou can go back to hostbridge now.\n"

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ..config import Config
-from ..secrets import redact
 from ..store.history import History
 from ..store.recorder import Recorder
+from ..util.secrets import redact
 from .base import Model, ModelError, OnText, Prompt, Reply, Usage
 from .catalog import Catalog
 from .cleaning import clean_prompt, clean_reply, encodable

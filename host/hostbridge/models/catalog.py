@@ -6,7 +6,7 @@ from functools import partial
 from hostbridge_protocol.errors import HostError, describe
 
 from ..config import Config
-from ..threads import in_thread
+from ..util.threads import in_thread
 from .base import NAMING, Message, Model, Reply
 
 LOCAL = "local:"

@@ -9,7 +9,7 @@ from typing import Any
 
 from hostbridge_protocol.errors import describe
 
-from ..threads import to_the_end
+from ..util.threads import to_the_end
 from . import fences
 from .base import Message, ModelError, OnText, Prompt, Reply
 from .reasoning import without_reasoning

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..config import MB, ConfigError
+from ..util.files import StrPath, free_bytes
 from . import confined_site, installation, system
-from .files import StrPath, free_bytes
 
 _SYSTEM = """
     /bin /lib /lib32 /lib64 /sbin /usr/bin /usr/lib /usr/lib32 /usr/lib64 /usr/libexec /usr/sbin /usr/share

@@ -25,8 +25,8 @@ from typing import Any, NoReturn
 
 from hostbridge_protocol import packets, values
 
+from ..util.files import remove_tree
 from . import spawning, system
-from .files import remove_tree
 
 ChildMain = Callable[[socket.socket, dict[str, Any]], None]
 ChildStart = Callable[[int], None]  # given the descriptor of the child's socket

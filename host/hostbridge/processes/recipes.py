@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from .. import paths
+from ..util import paths
 from .spawning import Recipe
 
 KERNELS = Recipe("hostbridge.kernels.forked", ("hostbridge_kernel.owned",), (("PYDEVD_DISABLE_FILE_VALIDATION", "1"),))
-NATIVE = Recipe("hostbridge.sandbox.native_worker")
-SCHEMAS = Recipe("hostbridge.schema_worker")
+NATIVE = Recipe("hostbridge.sandbox.native.worker")
+SCHEMAS = Recipe("hostbridge.processes.schema_worker")
 
 
 def guests(packages: Sequence[str] = ()) -> Recipe:
     small = ("TOKIO_WORKER_THREADS", "1"), ("MALLOC_ARENA_MAX", "1")  # a worker has one guest and needs no more
-    return Recipe("hostbridge.sandbox.worker", (str(paths.cache()), *packages), small)
+    return Recipe("hostbridge.sandbox.wasm.worker", (str(paths.cache()), *packages), small)

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 from hostbridge_protocol import packets, values
 from hostbridge_protocol.errors import HostError
 
-from ..threads import in_thread
+from ..util.files import remove_tree
+from ..util.threads import in_thread
 from . import system
-from .files import remove_tree
 from .spawning import Recipe, spawn
 from .streams import PacketStream, TextPipe
 

@@ -16,8 +16,8 @@ from pathlib import Path
 import psutil
 
 from ..config import MB
+from ..util.files import TooDeepError, free_bytes, walk
 from .confinement import Policy
-from .files import TooDeepError, free_bytes, walk
 from .template import Child
 
 _MOST_PROCESSES = 128

@@ -11,15 +11,15 @@ from hostbridge_protocol import packets, values
 from hostbridge_protocol.envelopes import Envelope
 from hostbridge_protocol.errors import HostError
 
-from ..backlog import Backlog
-from ..broker import Port
+from ..broker.backlog import Backlog
+from ..broker.broker import Port
 from ..config import MB, SandboxConfig
 from ..processes import system
-from ..processes.files import remove_tree
 from ..processes.template import Child, ForkServer
-from ..threads import in_thread
+from ..util.files import remove_tree
+from ..util.threads import in_thread
 from .backend import OnOutput
-from .quota import EXIT_CPU, EXIT_DISK
+from .workspace.quota import EXIT_CPU, EXIT_DISK
 
 
 class WorkerLink:

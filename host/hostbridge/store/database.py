@@ -13,7 +13,7 @@ from typing import Any
 
 from hostbridge_protocol.errors import HostError
 
-from .. import paths
+from ..util import paths
 
 VERSION = 1
 _FLUSH_AFTER_S = 0.05

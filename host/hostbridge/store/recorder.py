@@ -12,10 +12,10 @@ from hostbridge_protocol import packets, values
 from hostbridge_protocol.errors import HostError
 from hostbridge_protocol.runs import Receipt
 
-from .. import paths
-from ..broker import Broker
-from ..cells import Cell
+from ..broker.broker import Broker
 from ..models.base import Message, Reply, Usage
+from ..records.cells import Cell
+from ..util import paths
 from .database import Database
 
 if TYPE_CHECKING:

@@ -1,0 +1,1 @@
+"""What users open, and the one place where the parts are put together."""

@@ -1,0 +1,127 @@
+"""`Sandbox`: sandboxed Runs from Python, with no kernel or session."""
+
+import asyncio
+from collections.abc import AsyncIterable, Awaitable, Coroutine, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self, TypeVar
+
+from hostbridge_protocol import answers
+from hostbridge_protocol.runs import RunResponse
+
+from ..broker.approval import Approvals, Approver
+from ..broker.broker import Broker
+from ..broker.plan import Plan
+from ..broker.table import build_table
+from ..config import SandboxConfig, validated
+from ..handlers.describe import describe
+from ..processes.schemas import SchemaChecker
+from ..sandbox.backend import OnOutput
+from ..sandbox.run.service import Caller, Sandboxes
+from ..util.progress import show_step
+
+T = TypeVar("T")
+
+
+class Sandbox:
+    """Runs untrusted Python, each time in a fresh guest that can call `handlers` and nothing else.
+
+    The keywords are those of the `[sandbox]` configuration; no file or variable is read. Other threads
+    and loops may use a Sandbox too, for as long as the loop that entered it keeps running.
+    """
+
+    def __init__(
+        self,
+        handlers: Iterable[object] = (),
+        approver: Approver | None = None,
+        *,
+        approval_expires_s: float = 600,
+        **config: Any,
+    ) -> None:
+        own = build_table(handlers)
+        self.config = validated(SandboxConfig, {"grants": list(own), **config}, "the sandbox's configuration")
+        table = own | build_table([describe], check=False)
+        self._broker = Broker(table, Plan(table), Approvals(approver, approval_expires_s), None)
+        self._service: Sandboxes | None = None
+
+    @classmethod
+    def of(cls, service: Sandboxes, broker: Broker) -> Self:
+        """The sandbox of a running host, which that host closes."""
+        sandbox = cls.__new__(cls)
+        sandbox.config, sandbox._service, sandbox._broker = service.config, service, broker
+        sandbox._loop = asyncio.get_running_loop()
+        return sandbox
+
+    async def __aenter__(self) -> Self:
+        self._schemas, self._loop = SchemaChecker(), asyncio.get_running_loop()
+        self._service = Sandboxes(self.config, self._schemas)
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        service, self._service = self._open(), None
+        await service.close()
+        await self._schemas.close()
+
+    async def run(
+        self,
+        code: str | AsyncIterable[str],
+        *,
+        inputs: Any = None,
+        output_schema: Any = None,
+        requirements: Sequence[str] | None = None,
+        run_id: str | None = None,
+        image: str | None = None,
+        on_output: OnOutput | None = None,
+    ) -> RunResponse:
+        """Every outcome is a RunResponse. `on_output(name, text)` gets stdout and stderr as they are written.
+
+        `code` may be an async iterable of text, whose complete statements run while the rest arrives.
+        """
+        source = code if not isinstance(code, str) and isinstance(code, AsyncIterable) else None
+        request = {
+            "code": "" if source else code,
+            "inputs": inputs,
+            "output_schema": answers.json_schema(output_schema),
+            "requirements": list(requirements) if isinstance(requirements, tuple | set) else requirements,
+            "run_id": run_id,
+            "image": image,
+        }
+        caller = Caller(self._broker, on_output=on_output, on_step=show_step)
+        return await self._at_home(self._open().run(request, caller, source))
+
+    async def submit(self, request: bytes | dict[str, Any]) -> RunResponse:
+        """Run a whole request that came from elsewhere, as a dict or as undecoded JSON."""
+        return await self._at_home(self._open().run(request, Caller(self._broker, on_step=show_step)))
+
+    async def prepare(self, setup_code: str, *, inputs: Any = None) -> "Image":
+        """Run `setup_code` once, with no grants, and keep the state that it leaves. HostError if it fails."""
+        preparing = self._open().prepare(setup_code, inputs, Caller(self._broker, on_step=show_step))
+        return Image(await self._at_home(preparing), self)
+
+    def cancel(self, run_id: str | None = None) -> int:
+        """End the Runs of that id, or all, with the status `cancelled`, from any thread. Returns their number."""
+        return self._open().cancel(run_id)
+
+    def _at_home(self, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
+        if asyncio.get_running_loop() is self._loop:
+            return work
+        return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
+
+    def _open(self) -> Sandboxes:
+        if self._service is None:
+            raise RuntimeError("use the Sandbox inside `async with Sandbox(...) as sandbox:`")
+        return self._service
+
+
+@dataclass(frozen=True)
+class Image:
+    """Prepared state. Each Run on it starts from a private copy-on-write view."""
+
+    name: str  # a hash of the artifact, the setup and its inputs
+    _sandbox: Sandbox = field(repr=False)
+
+    async def run(self, code: str | AsyncIterable[str], **options: Any) -> RunResponse:
+        """As `Sandbox.run`."""
+        return await self._sandbox.run(code, image=self.name, **options)
+
+    def release(self) -> None:
+        self._sandbox._open().images.release(self.name)

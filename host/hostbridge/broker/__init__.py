@@ -1,0 +1,1 @@
+"""The way from a caller's request to a handler."""

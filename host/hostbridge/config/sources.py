@@ -1,0 +1,132 @@
+"""Finds the configuration: a file, then HOSTBRIDGE_* variables, then what the caller passes."""
+
+import hashlib
+import logging
+import os
+import tomllib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..util import paths
+from . import Config, ConfigError, validated
+
+LOCAL_FILE = Path("hostbridge.toml")
+
+_log = logging.getLogger("hostbridge")
+
+
+class Loaded(NamedTuple):
+    config: Config
+    files: list[Path]
+    hint: str = ""  # why an expected setting may be missing
+
+
+def load(file: Path | None = None, overrides: Sequence[Mapping[str, Any]] = (), base: Path | None = None) -> Loaded:
+    """`base` lies under everything else, and its lists are kept beside those of the layers above."""
+    hint = ""
+    data = None
+    if file is None and os.environ.get("HOSTBRIDGE_CONFIG"):
+        file = Path(os.environ["HOSTBRIDGE_CONFIG"])
+    if file is None and LOCAL_FILE.is_file():
+        # Read once, so that what was checked is what is used.
+        data = _read(LOCAL_FILE)
+        if _trust_mark(LOCAL_FILE, data).exists():
+            file = LOCAL_FILE
+        else:
+            data = None
+            if base is None or not LOCAL_FILE.samefile(base):
+                hint = f"{LOCAL_FILE.absolute()} is ignored until you read it and run `hostbridge trust`."
+                _log.warning(hint)
+    if file is None and paths.user_config().is_file():
+        file = paths.user_config()
+    settings = _parse(file, _read(file) if data is None else data) if file else {}
+    for layer in (_from_environment(), *overrides):
+        settings = _merge(settings, layer)
+    if base:
+        settings = _merge(_parse(base, _read(base)), settings, keep_lists=True)
+    origin = f"the configuration ({file} and HOSTBRIDGE_* variables)" if file else "the configuration"
+    return Loaded(validated(Config, settings, origin), [path.absolute() for path in (file, base) if path], hint)
+
+
+def trust(file: Path) -> Config:
+    """Accept this content at this place. The same text elsewhere would name other files."""
+    data = _read(file)
+    config = validated(Config, _parse(file, data), str(file))
+    paths.private_folder("trusted")
+    _trust_mark(file, data).write_text(f"{file.resolve()}\n")
+    return config
+
+
+def _trust_mark(file: Path, data: bytes) -> Path:
+    place = os.fsencode(file.parent.resolve() / file.name)
+    return paths.home() / "trusted" / hashlib.sha256(place + b"\0" + data).hexdigest()
+
+
+def _read(file: Path) -> bytes:
+    try:
+        return file.read_bytes()
+    except OSError as error:
+        raise ConfigError(f"cannot read the configuration {file}: {error.strerror}") from None
+
+
+def _parse(file: Path, data: bytes) -> dict[str, Any]:
+    try:
+        settings = tomllib.loads(data.decode("utf-8-sig"))
+    except UnicodeDecodeError:
+        raise ConfigError(f"{file} is not UTF-8 text; save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"{file} is not valid TOML: {error}") from None
+    validated(Config, settings, str(file))
+    _anchor(settings, file.parent.absolute())
+    return settings
+
+
+def _anchor(settings: dict[str, Any], folder: Path) -> None:
+    """Make the paths of a valid file relative to the file, not to the working folder."""
+
+    def anchor(section: dict[str, Any], *keys: str) -> None:
+        for key in section.keys() & set(keys):
+            value = section[key]
+            section[key] = list(map(absolute, value)) if isinstance(value, list) else absolute(value)
+
+    def absolute(path: str) -> str:
+        return str(folder / Path(path).expanduser())
+
+    if "handlers" in settings:
+        settings["handlers"] = [absolute(name) if name.endswith(".py") else name for name in settings["handlers"]]
+    anchor(settings, "skills")
+    anchor(settings.get("agents", {}), "read", "write", "templates")
+    anchor(settings.get("sandbox", {}).get("workspace", {}), "source", "publish_to")
+    for server in settings.get("mcp", {}).values():
+        if "command" in server:
+            server["cwd"] = absolute(server.get("cwd", "."))
+
+
+def _from_environment() -> dict[str, Any]:
+    prefixes = tuple(f"HOSTBRIDGE_{field.upper()}" for field in Config.model_fields)
+    if not any(name.upper().startswith(prefixes) for name in os.environ):
+        return {}  # which spares the import
+    from pydantic_settings import EnvSettingsSource, SettingsError
+
+    source = EnvSettingsSource(
+        Config,  # type: ignore[arg-type]
+        env_prefix="HOSTBRIDGE_",
+        env_nested_delimiter="__",
+        env_ignore_empty=True,
+    )
+    try:
+        return source()
+    except SettingsError as error:
+        raise ConfigError(f'a HOSTBRIDGE_* variable is not valid ({error}); write a list as ["a", "b"]') from None
+
+
+def _merge(low: Mapping[str, Any], high: Mapping[str, Any], keep_lists: bool = False) -> dict[str, Any]:
+    merged = dict(low)
+    for key, value in high.items():
+        if isinstance(value, Mapping) and isinstance(merged.get(key), Mapping):
+            value = _merge(merged[key], value, keep_lists)
+        elif keep_lists and key != "args" and isinstance(value, list) and isinstance(merged.get(key), list):
+            value = list(dict.fromkeys([*merged[key], *value]))
+        merged[key] = value
+    return merged

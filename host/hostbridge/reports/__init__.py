@@ -1,0 +1,1 @@
+"""What people are shown of agents: live, and from the store."""

@@ -1,0 +1,106 @@
+"""Live views of agents at work. A view stays small however many agents it covers."""
+
+import asyncio
+import collections
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ..agents.agent import Agent
+from ..broker.context import Context
+from ..models.base import Usage
+
+_ROWS = 12
+_REDRAW_S = 0.25
+_ORDER = {"running": 0, "failed": 1, "cancelled": 2, "queued": 3, "completed": 4}
+
+
+class View:
+    def __init__(self, agents: Sequence[Agent] = ()) -> None:
+        self.agents = dict.fromkeys(agents)
+        self.calls_asked = 0  # plain model calls in batches
+        self.calls_done = 0
+        self.usage = Usage()  # of those calls, and of the agents that are folded away
+        self._folded: collections.Counter[str] = collections.Counter()
+        self._folded_tops = 0
+        self._began = time.monotonic()
+
+    def snapshot(self) -> dict[str, Any]:
+        self._fold()
+        everyone = [(agent, top) for top in self.agents for agent in top.subtree()]
+        ranked = sorted(everyone, key=lambda pair: _ORDER[pair[0].status])
+        chosen: set[Agent] = set()
+        for agent, top in ranked:
+            if len(chosen) >= _ROWS:
+                break
+            while agent not in chosen:  # with its ancestors, so that the rows form a tree
+                chosen.add(agent)
+                agent = agent if agent is top or agent.parent is None else agent.parent
+        counts = self._folded + collections.Counter(agent.status for agent, _ in everyone)
+        return {
+            "agents": [_row(agent, top) for agent, top in everyone if agent in chosen],
+            "hidden": counts.total() - len(chosen),
+            "counts": {status: counts[status] for status in _ORDER if counts[status]},
+            "done": self._folded_tops + sum(top.life is None for top in self.agents) + self.calls_done,
+            "total": self._folded_tops + len(self.agents) + self.calls_asked,
+            "usage": vars(sum((top.tree_usage for top in self.agents), self.usage)),
+            "seconds": time.monotonic() - self._began,
+        }
+
+    def _fold(self) -> None:
+        """Beyond a screenful, ended agents become counts."""
+        ended = sorted((top for top in self.agents if top.life is None), key=lambda top: _ORDER[top.status])
+        for top in ended[_ROWS:]:
+            del self.agents[top]
+            self._folded.update(agent.status for agent in top.subtree())
+            self._folded_tops += 1
+            self.usage += top.tree_usage
+
+
+def _row(agent: Agent, top: Agent) -> dict[str, Any]:
+    return {
+        "name": agent.name,
+        "level": agent.depth - top.depth,
+        "status": agent.status,
+        "step": agent.step,
+        "text": str(agent.error)[:400] if agent.error else agent.text[-160:] if "step" in agent.step else agent.text,
+        "usage": vars(agent.usage),
+    }
+
+
+class CellViews:
+    """One view for each cell of the person's, drawn on any one of that cell's waiting requests."""
+
+    def __init__(self) -> None:
+        self._cells: dict[str | None, tuple[View, dict[Context, None]]] = {}
+        self._timer: asyncio.TimerHandle | None = None
+
+    @contextlib.contextmanager
+    def showing(self, ctx: Context, agents: Sequence[Agent] = (), unless: bool = False) -> Iterator[View]:
+        if unless or ctx.broker.delegated:  # nobody is watching an agent's or a guest's cell
+            yield View()
+            return
+        key = ctx.cell_id
+        if key not in self._cells:
+            self._cells = {other: entry for other, entry in self._cells.items() if entry[1]} | {key: (View(), {})}
+        view, waiting = self._cells[key]
+        view.agents.update(dict.fromkeys(agents))
+        waiting[ctx] = None
+        self._schedule()
+        try:
+            yield view
+        finally:
+            del waiting[ctx]
+            if not waiting:
+                ctx.emit("tree", **view.snapshot())
+
+    def _schedule(self) -> None:
+        self._timer = self._timer or asyncio.get_running_loop().call_later(_REDRAW_S, self._redraw)
+
+    def _redraw(self) -> None:
+        self._timer = None
+        for view, waiting in self._cells.values():
+            if waiting:
+                next(iter(waiting)).emit("tree", **view.snapshot())
+                self._schedule()

@@ -1,0 +1,1 @@
+"""Long-lived places to run cells."""

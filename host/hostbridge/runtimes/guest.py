@@ -1,0 +1,72 @@
+"""The `sandbox` runtime: a guest that lives as long as its agent."""
+
+from hostbridge_protocol import values
+from hostbridge_protocol.errors import HostError
+from hostbridge_protocol.text import clip
+
+from ..broker.broker import Port
+from ..records.cells import Cell, Collector
+from ..sandbox.backend import Guest, MachineLostError, Order
+from ..sandbox.run.report import read_report
+from ..sandbox.run.service import Sandboxes
+from ..util.progress import show_step
+from .runtime import Setup
+
+
+class SandboxRuntime:
+    def __init__(self, sandboxes: Sandboxes, cell_timeout_s: float) -> None:
+        self._sandboxes = sandboxes
+        self._cell_timeout_s = cell_timeout_s
+        self._guest: Guest | None = None
+        self._port: Port | None = None
+        self._timed_out = False
+        self._count = 0
+
+    async def start(self, port: Port, setup: Setup) -> None:
+        backend = self._sandboxes.backends.choose(native=False)
+        await backend.prepare(show_step)
+        image = self._sandboxes.images.find(setup.image) if setup.image else None
+        self._guest, self._port = await backend.acquire(Order(image=image, cell_s=self._cell_timeout_s)), port
+        cell = await self._run({"mode": "agent", **setup._asdict()})
+        if cell.error:
+            problem = f"{cell.error.type}: {cell.error.message}"
+            raise HostError(f"the guest could not take its context ({problem}); see sandbox.memory_mb", "start_failed")
+
+    async def execute(self, code: str) -> Cell:
+        self._count += 1
+        return await self._run({"mode": "cell", "code": code})
+
+    async def time_out(self) -> None:
+        """A guest cannot be interrupted, only ended."""
+        self._timed_out = True
+        await self.close()
+
+    async def close(self) -> None:
+        if self._guest:
+            await self._guest.close()
+
+    async def _run(self, request: dict[str, object]) -> Cell:
+        assert self._guest and self._port
+        outputs = Collector()
+        try:
+            report = await self._guest.execute(values.pack(request), self._port, outputs.stream, last=False)
+        except MachineLostError:
+            raise
+        except HostError as loss:
+            cell = Cell(outputs=outputs.finish(), lost_state=True)
+            late = self._timed_out or loss.code == "timeout"
+            cause = "the cell would not stop, so it was killed" if late else loss
+            cell.fail("timeout" if late else "died", "GuestDied", f"the guest and its variables are gone: {cause}")
+            return cell
+        cell = Cell(outputs=outputs.finish())
+        result, error = read_report(report)
+        if error:
+            cell.fail("error", error.type or error.code, error.message, error.traceback or "")
+        elif result is not None:
+            shown = {
+                "data": {"text/plain": clip(str(result), 1 << 20)},
+                "metadata": {},
+                "execution_count": self._count,
+            }
+            cell.outputs.append({"output_type": "execute_result", **shown})
+        return cell

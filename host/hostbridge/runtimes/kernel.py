@@ -1,0 +1,111 @@
+"""The `kernel` runtime: a full kernel, confined by the operating system."""
+
+import asyncio
+import collections
+import contextlib
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from hostbridge_protocol.errors import HostError
+
+from ..broker.broker import Port
+from ..kernels.kernel import Kernel
+from ..processes.confinement import Policy
+from ..processes.template import Template
+from ..processes.watch import Watch
+from ..records.cells import Cell
+from .runtime import Setup
+
+_SPARES_AT_FIRST, _SPARES = 1, 6  # a session that has used one kernel is likely to fan out
+_SETTLE_S = 0.002  # the answer goes out first
+_FILE_TOO_LARGE = re.compile(r"\[Errno 27\]|File size limit exceeded")  # from Python, and from a shell
+
+
+class ConfinedKernels:
+    """Starts kernels under one policy. A few are kept ready, since a kernel needs nothing of its agent to start."""
+
+    def __init__(self, template: Template, policy: Policy) -> None:
+        self.policy = policy
+        self.watch = Watch(policy)
+        self._template = template
+        self._setup: dict[str, Any] = {"policy": policy._asdict()}
+        self._spares: collections.deque[asyncio.Task[Kernel]] = collections.deque()
+        self._wanted = _SPARES_AT_FIRST
+        self._in_use = 0
+        self._closed = False
+
+    def prepare(self) -> None:
+        """Only while no agent has a kernel, so that the spares never take the CPU from one."""
+        while len(self._spares) < self._wanted and not self._in_use and not self._closed:
+            self._spares.append(asyncio.create_task(self._launch()))
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        self._in_use, self._wanted = self._in_use + 1, _SPARES
+        try:
+            yield
+        finally:
+            self._in_use -= 1
+            asyncio.get_running_loop().call_later(_SETTLE_S, self.prepare)
+
+    async def take(self) -> Kernel:
+        if self._spares:
+            with contextlib.suppress(HostError, OSError):  # whatever was wrong then may be right by now
+                if (kernel := await self._spares.popleft()).alive:
+                    return kernel
+                await kernel.close()
+        return await self._launch()
+
+    async def close(self) -> None:
+        self._closed = True
+        for starting in self._spares:
+            starting.cancel()
+        for spare in await asyncio.gather(*self._spares, return_exceptions=True):
+            if isinstance(spare, Kernel):
+                await spare.close()
+
+    async def _launch(self) -> Kernel:
+        kernel = Kernel(self._template, self._setup)
+        try:
+            await kernel.launch()
+        except BaseException:
+            await kernel.close()
+            raise
+        return kernel
+
+
+class KernelRuntime:
+    def __init__(self, kernels: ConfinedKernels) -> None:
+        self._kernels = kernels
+        self._kernel: Kernel | None = None
+        self._exits = contextlib.ExitStack()
+
+    async def start(self, port: Port, setup: Setup) -> None:
+        self._exits.enter_context(self._kernels.in_use())
+        self._kernel = kernel = await self._kernels.take()
+        self._exits.enter_context(self._kernels.watch.over(kernel.child, kernel.manager.provisioner.scratch))
+        await kernel.attach(port, {"skills": setup.skills})
+        if setup.context and (error := (await kernel.execute(f"%fetch_context {setup.context}", silent=True)).error):
+            problem = f"{error.type}: {error.message}"
+            raise HostError(f"the kernel could not take its context ({problem}); see agents.memory_mb", "start_failed")
+
+    async def execute(self, code: str) -> Cell:
+        assert self._kernel is not None
+        cell = await self._kernel.execute(code)
+        if _FILE_TOO_LARGE.search(cell.transcript()):
+            limit = f"{self._kernels.policy.scratch_mb:,g} MB (agents.scratch_mb)"
+            note = (
+                f"\nA file may hold {limit}, or less on a small disk. So may the whole scratch folder: delete some.\n"
+            )
+            cell.outputs.append({"output_type": "stream", "name": "stderr", "text": note})
+        return cell
+
+    async def time_out(self) -> None:
+        if self._kernel:
+            await self._kernel.stop_cell("timeout")
+
+    async def close(self) -> None:
+        with self._exits:
+            if self._kernel:
+                await self._kernel.close()

@@ -1,0 +1,1 @@
+"""The native backend: a Run in a confined process."""

@@ -1,0 +1,1 @@
+"""One Run, from its request to its response."""

@@ -1,0 +1,334 @@
+"""The life of one Run, in six stages. Whatever happens, it comes to one RunResponse and is never replayed."""
+
+import asyncio
+import os
+import time
+from collections.abc import AsyncIterable, Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hostbridge_protocol import values
+from hostbridge_protocol.envelopes import CellRef, Envelope
+from hostbridge_protocol.errors import HostError, describe
+from hostbridge_protocol.runs import RunError, RunResponse, Status
+from hostbridge_protocol.text import HeadAndTail
+
+from ...broker.broker import CLOSE_GRACE_S, Broker
+from ...config import MB, SandboxConfig
+from ...processes.schemas import SchemaChecker
+from ...util.clock import Clock
+from ...util.threads import to_the_end
+from ..backend import Backend, Guest, OnOutput, OnStep, Order, Site
+from . import admission
+from .arriving import execute_arriving
+from .images import Images
+from .log import Evidence
+from .report import read_report
+
+if TYPE_CHECKING:
+    from ..workspace.lease import Workspace
+
+# A Run is not the agent that started it, and cannot start Runs of its own.
+_NEVER_GRANTED = (
+    "sandbox.*",
+    "agent.*",
+    "context.read",
+    "host.reload",
+    "host.status",
+    "mcp.begin_login",
+    "refine.rollback",
+)
+_EXTRA_RECEIPTS = 1000  # refusals that a guest may collect past its budget before it is ended
+_STATUS: dict[str, Status] = {
+    "invalid_request": "rejected",
+    "invalid_schema": "rejected",
+    "unsupported": "unsupported",
+    "timeout": "timeout",
+    "cancelled": "cancelled",
+    "too_large": "error",
+    "disk_limit": "error",
+    "budget_exceeded": "error",
+    "protocol_error": "error",
+}
+
+
+@dataclass
+class Terms:
+    """What the host lends a Run. Nothing in a request can add to it."""
+
+    config: SandboxConfig
+    caller: Broker
+    clock: Clock | None  # the caller's
+    schemas: SchemaChecker
+    backend: Callable[[bool], Backend]  # given whether the request needs the native one
+    images: Images
+    slots: asyncio.Semaphore
+    on_output: OnOutput | None
+    on_step: OnStep | None
+    rest_of_source: AsyncIterable[str] | None
+    sealing: bool  # the Run is a setup, and its result is the name of the image that it leaves
+
+
+class Run:
+    def __init__(self, terms: Terms) -> None:
+        self._terms = terms
+        self._attempt = os.urandom(12).hex()
+        self.response = RunResponse(run_id=f"run-{self._attempt}")
+        self._clock = Clock(terms.clock)
+        self._evidence = Evidence(terms.config.observation, self._attempt, terms.caller.journal, self._on_receipt)
+        limit = int(terms.config.max_output_mb * MB)
+        self._streams: dict[str, tuple[HeadAndTail, list[str]]] = {
+            name: (HeadAndTail(limit), []) for name in ("stdout", "stderr")
+        }
+        self._broker: Broker | None = None
+        self._image: Path | None = None
+        self._guest: Guest | None = None
+        self._workspace: Workspace | None = None
+        self._responded = False  # the guest's own result or error came through
+        self._stop: HostError | None = None
+        self._live: asyncio.Task[Any] | None = None
+
+    async def perform(self, raw: Any) -> RunResponse:
+        """`raw` is the request, as a dict or as the bytes of a file. Cancelling this cleans up, then raises."""
+        began = time.perf_counter()
+        self._live = task = asyncio.current_task()
+        assert task is not None
+        holds_slot = False
+        try:
+            admitted = await self._admit(raw)
+            holds_slot = await self._terms.slots.acquire()
+            broker, site = await self._bind(admitted)
+            guest = await self._start(admitted)
+            report = await self._execute(guest, admitted, broker)
+            await self._respond(report, admitted)
+            if self._terms.sealing and self.response.status == "ok":
+                await self._seal(guest, admitted, site)
+        except HostError as error:
+            self._end(error)
+        except OSError as error:
+            self._end(HostError(describe(error), "worker_lost" if self.response.started else "start_failed"))
+        except asyncio.CancelledError:
+            self._end(self._stop or HostError("the Run was cancelled", "cancelled"))
+            if self._stop is None or task.uncancel() > 0:
+                raise
+        finally:
+            self._live = None
+            try:
+                await self._clean_up()
+            finally:
+                if holds_slot:
+                    self._terms.slots.release()
+        self.response.metrics.update(total_ms=_ms_since(began), calls=len(self.response.receipts))
+        return self.response
+
+    def stop(self, reason: HostError) -> None:
+        """End the Run early, with a response, from any thread. Once cleanup has begun it is too late."""
+        if live := self._live:
+            # Not at once: the Run's own task may be the caller, and would be cancelled in its cleanup.
+            live.get_loop().call_soon_threadsafe(self._interrupt, reason)
+
+    def _interrupt(self, reason: HostError) -> None:
+        if self._live and self._stop is None:
+            self._stop = reason
+            self._live.cancel()
+
+    # 1. Admission
+
+    async def _admit(self, raw: Any) -> admission.Admitted:
+        terms = self._terms
+        request = admission.parse(admission.decode(raw, terms.config) if isinstance(raw, bytes) else raw)
+        self.response.run_id = request.run_id or self.response.run_id
+        self._image = terms.images.find(request.image) if request.image else None
+        directions = {"mode": "part"} if terms.rest_of_source else self._ending()
+        admitted = await admission.admit(request, terms.config, terms.schemas, directions)
+        self._evidence.note("admitted", run_id=self.response.run_id)
+        return admitted
+
+    # 2. Binding
+
+    async def _bind(self, admitted: admission.Admitted) -> tuple[Broker, Site]:
+        config, caller = self._terms.config, self._terms.caller
+        with self._clock.paused():  # a first Run builds the guest
+            site = await self._terms.backend(admitted.native).prepare(self._terms.on_step)
+        plan = caller.plan.narrow([*config.grants, "host.describe"], config.max_calls, _NEVER_GRANTED)
+        broker = caller.delegate(plan, self._evidence, caller.agent_id, self.response.run_id, self._clock)
+        self._broker = broker
+        broker.cell = CellRef(self.response.run_id, admitted.request.code)
+        self.response.plan_sha256 = broker.plan.sha256
+        if config.workspace:
+            from ..workspace.lease import Workspace
+
+            self._workspace = Workspace(config.workspace, site.scratch / f"workspace-{self._attempt}")
+            self.response.workspace = self._workspace.report
+            try:
+                await to_the_end(self._workspace.lease)
+            except (OSError, ValueError, HostError) as error:
+                raise HostError(f"cannot copy the workspace's source: {error}", "workspace_failed") from None
+        self._evidence.note("bound", plan_sha256=broker.plan.sha256)
+        self._evidence.check()
+        return broker, site
+
+    # 3. A fresh guest
+
+    async def _start(self, admitted: admission.Admitted) -> Guest:
+        backend = self._terms.backend(admitted.native)
+        self._guest = await backend.acquire(
+            Order(self._workspace.folder if self._workspace else None, self._image, self._terms.sealing)
+        )
+        self._evidence.note("started", **self._guest.evidence)
+        self._evidence.check()
+        return self._guest
+
+    # 4. Execution, with the broker serving the guest's calls
+
+    async def _execute(self, guest: Guest, admitted: admission.Admitted, broker: Broker) -> Envelope:
+        seconds = self._terms.config.timeout_s
+        late = HostError(f"the Run took more than {seconds:g} s (sandbox.timeout_s)", "timeout")
+        self._clock.start(seconds, partial(self.stop, late))
+        self.response.started = True
+        began = time.perf_counter()
+        try:
+            if source := self._terms.rest_of_source:
+                room = admission.max_request_bytes(self._terms.config) - values.size(admitted.packed)
+                return await execute_arriving(
+                    guest, admitted.packed, source, self._ending(), room, broker, self._on_output
+                )
+            return await guest.execute(admitted.packed, broker, self._on_output, last=not self._terms.sealing)
+        finally:
+            self._clock.stop()
+            self.response.metrics["guest_ms"] = _ms_since(began)
+
+    def _ending(self) -> dict[str, Any]:
+        """The host's own fields in the guest's last message."""
+        if self._terms.sealing:
+            return {"mode": "setup"}
+        return {"mode": "program", "close_files": True} if self._terms.config.workspace else {"mode": "program"}
+
+    def _on_output(self, name: str, text: str) -> None:
+        keeper, head = self._streams[name]
+        if text := keeper.feed(text):
+            head.append(text)
+            if self._terms.on_output:
+                self._terms.on_output(name, text)
+
+    def _on_receipt(self) -> None:
+        if self._evidence.failure:
+            self.stop(self._evidence.failure)
+        elif len(self._evidence.receipts) > self._terms.config.max_calls + _EXTRA_RECEIPTS:
+            self.stop(HostError("the guest kept calling past sandbox.max_calls", "budget_exceeded"))
+
+    # 5. Response
+
+    async def _respond(self, report: Envelope, admitted: admission.Admitted) -> None:
+        result, error = read_report(report)
+        schema = admitted.request.output_schema
+        if error is None and schema is not None and (problem := await self._terms.schemas.check_value(schema, result)):
+            result, error = (
+                None,
+                RunError("invalid_result", f"the result does not fit output_schema: {problem}"),
+            )
+        self.response.result, self.response.error = result, error
+        self.response.status = "error" if error else "ok"
+        sealed = self._broker is not None and self._broker.refusal is None
+        self._responded = sealed and not (error and error.code == "invalid_response")
+        self._evidence.note("responded", status=self.response.status)
+
+    async def _seal(self, guest: Guest, admitted: admission.Admitted, site: Site) -> None:
+        file = site.scratch / f"image-{self._attempt}"
+        try:
+            await guest.snapshot(file)
+        except BaseException:
+            file.unlink(missing_ok=True)
+            raise
+        self.response.result = name = Images.name(site.artifact_sha256, admitted.packed)
+        self._terms.images.keep(name, file)
+
+    # 6. Cleanup. It undoes nothing that a handler did, and its own failure is never hidden behind `ok`.
+
+    async def _clean_up(self) -> None:
+        response, broker = self.response, self._broker
+        try:
+            if broker:
+                # A guest that is still running could go on calling, so then there is nothing to wait for.
+                await broker.close(CLOSE_GRACE_S if self._responded else 0, only_writes=True)
+        finally:
+            if broker:
+                broker.cancel_all()
+                response.effects = broker.effects
+            try:
+                await self._close_guest()
+                self._evidence.note("closed", cleanup=response.cleanup)
+                await self._export()
+            finally:  # even if the caller is cancelled just now
+                await self._release_workspace()
+                self._collect_evidence()
+
+    async def _close_guest(self) -> None:
+        if self._guest is None:
+            return
+        try:
+            await self._guest.close()
+        except (OSError, ValueError, HostError) as error:
+            self._end(HostError(f"cannot close the guest: {error}", "cleanup_failed"))
+        self.response.execution_ref = {"attempt": self._attempt, **self._guest.evidence}
+
+    async def _export(self) -> None:
+        workspace, response = self._workspace, self.response
+        if workspace is None:
+            return
+        try:
+            if self._responded and response.status != "failed" and not self._evidence.failure:
+                manifest = await to_the_end(workspace.take_stock)
+                wanted = {
+                    "export_on_success": response.status == "ok",
+                    "export_on_response": True,
+                    "discard": False,
+                }
+                if wanted[workspace.report.disposition]:
+                    await to_the_end(partial(workspace.export, manifest, self._attempt))
+                    self._evidence.note("published", capsule_sha256=workspace.report.capsule_sha256)
+        except HostError as error:
+            self._end(error)
+        except (OSError, ValueError) as error:
+            self._end(HostError(f"cannot publish the workspace: {error}", "publish_failed"))
+
+    async def _release_workspace(self) -> None:
+        try:
+            if self._workspace:
+                await to_the_end(self._workspace.release)
+        except HostError as error:
+            self._end(error)
+
+    def _collect_evidence(self) -> None:
+        response, evidence = self.response, self._evidence
+        for name, (keeper, head) in self._streams.items():
+            tail = keeper.tail()
+            setattr(response, name, "".join(head) + tail)
+            response.truncated |= keeper.truncated
+            if tail and self._terms.on_output:
+                self._terms.on_output(name, tail)
+        response.receipts = evidence.receipts
+        if response.execution_ref and response.execution_ref["backend"] == "native":
+            response.execution_ref["lease_released"] = not (self._workspace and self._workspace.folder.exists())
+        evidence.note("ended", status=response.status, effects=response.effects, cleanup=response.cleanup)
+        evidence.close()
+        if evidence.failure and response.cleanup == "done":
+            self._end(evidence.failure)
+        if evidence.path or not evidence.complete:
+            log = {"event_log": evidence.path and str(evidence.path), "event_log_complete": evidence.complete}
+            response.execution_ref = {"attempt": self._attempt, **(response.execution_ref or {}), **log}
+
+    def _end(self, error: HostError) -> None:
+        """Set the terminal state. A result that was already validated stays."""
+        response = self.response
+        refused = error.code == "too_large" and not response.started
+        response.status = "rejected" if refused else _STATUS.get(error.code, "failed")
+        response.error = RunError(error.code, str(error))
+        if error.code == "cleanup_failed":
+            response.cleanup = "failed"
+
+
+def _ms_since(began: float) -> float:
+    return round((time.perf_counter() - began) * 1000, 3)

@@ -1,0 +1,1 @@
+"""The WebAssembly backend: building the guest, and the workers that run it."""

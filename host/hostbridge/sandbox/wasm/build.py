@@ -1,0 +1,113 @@
+"""Builds the guest: `python -m hostbridge.sandbox.wasm.build FOLDER [PACKAGE ...]`, under the cache's lock."""
+
+import json
+import os
+import shutil
+import sys
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import componentize_py
+import tzdata
+from wasmtime.component import Component
+
+from hostbridge_protocol import packets, values
+
+from . import artifact
+from .engine import THREAD_STACK_BYTES, new_engine
+from .immortal import make_immortal
+from .machine import Instance, Machine, load
+from .packages import copy_pure, extensions, package_files
+from .patching import patch
+
+# A package's own tests can be half of it. They still import, from their source.
+_COMPILE_PACKAGES = """
+import compileall, py_compile, re, warnings
+warnings.simplefilter("ignore")
+unchecked = py_compile.PycInvalidationMode.UNCHECKED_HASH
+compileall.compile_dir("/packages", quiet=2, rx=re.compile("/tests/"), invalidation_mode=unchecked)
+"""
+_COMPILER_MEMORY_BYTES = 2 << 30
+
+
+def build(folder: Path, packages: Sequence[str]) -> None:
+    work = folder.with_name(f"{folder.name}.building")
+    shutil.rmtree(work, ignore_errors=True)
+    try:
+        (staged := work / folder.name).mkdir(parents=True)
+        if packages:
+            _add_packages(load(folder.parent, [], _step)[0], staged, packages)
+        else:
+            _build_plain(work, staged)
+        manifest = {"name": folder.name, "files": artifact.contents(staged)}
+        (staged / artifact.MANIFEST).write_text(json.dumps(manifest, indent=1))
+        if folder.exists():
+            folder.rename(work / "damaged")
+        staged.rename(folder)
+    finally:
+        shutil.rmtree(work, ignore_errors=True)
+
+
+def _step(message: str) -> None:
+    print(f"step {message}", flush=True)
+
+
+def _build_plain(work: Path, staged: Path) -> None:
+    _lay_out(app := work / "app")
+    _step("1/3 Taking a snapshot of CPython")
+    _componentize(work, app)
+    _step("2/3 Compiling it to machine code")
+    component = patch((work / "guest.wasm").read_bytes(), {"clock": int((app / "clock").read_text())})
+    compiled = Component(new_engine(), component).serialize()
+    make_immortal(compiled, (app / "census").read_bytes())
+    (staged / artifact.COMPILED).write_bytes(compiled)
+    _step("3/3 Writing the manifest")
+    (app / artifact.ROOT).rename(staged / artifact.ROOT)
+
+
+def _add_packages(plain: Machine, staged: Path, packages: Sequence[str]) -> None:
+    """Packages are files beside the plain guest. Only its own CPython can compile them, and it does so in a Run."""
+    shutil.copytree(plain.folder, staged, dirs_exist_ok=True)
+    site, files = staged / artifact.ROOT / "packages", package_files(packages)
+    copy_pure(files, site)
+    (site / ".extensions").write_text("\n".join(extensions(files)))
+
+    def compile_all() -> bytes:
+        guest = Instance(plain, _COMPILER_MEMORY_BYTES, {"/packages": str(site)})
+        request = values.pack({"mode": "program", "code": _COMPILE_PACKAGES})
+        return guest.execute(packets.encode(packets.EXECUTE, packets.KEEP, *request))
+
+    threading.stack_size(THREAD_STACK_BYTES)
+    with ThreadPoolExecutor(1) as thread:
+        report = values.unpack(packets.decode(thread.submit(compile_all).result()).text)
+    if error := report.get("error"):
+        raise RuntimeError(f"cannot compile sandbox.packages: {error['type']}: {error['message']}")
+
+
+def _lay_out(app: Path) -> None:
+    for name, source in {**artifact.SOURCES, "tzdata": Path(tzdata.__path__[0])}.items():
+        shutil.copytree(
+            source,
+            app / name,
+            ignore=shutil.ignore_patterns(*artifact.LEFT_OUT),
+            copy_function=shutil.copyfile,
+        )
+    for name in ("packages", "dev", "tmp"):  # the last, so that a listing of / shows it
+        (app / artifact.ROOT / name).mkdir(parents=True)
+    (app / artifact.ROOT / "dev" / "null").touch()
+
+
+def _componentize(work: Path, app: Path) -> None:
+    # An empty environment keeps the host's packages out of the build, and its scratch files in `work`.
+    (work / "venv" / "lib" / "site-packages").mkdir(parents=True)
+    os.environ.update(VIRTUAL_ENV=str(work / "venv"), TMPDIR=str(work))
+    world = app / "hostbridge_guest" / "world.wit"
+    sys.argv = ["componentize-py", "--quiet", "-d", str(world), "-w", "guest", "componentize"]
+    sys.argv += ["-p", str(app), "-o", str(work / "guest.wasm"), "hostbridge_guest.app"]
+    componentize_py.script()
+
+
+if __name__ == "__main__":
+    build(Path(sys.argv[1]), sys.argv[2:])

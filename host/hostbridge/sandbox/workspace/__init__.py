@@ -1,0 +1,1 @@
+"""A Run's files: their copy, their limits and their capsule."""
