@@ -80,7 +80,7 @@ class Machine:
 
     def _cpu_time(self, data: int, context: int, kind: int, arguments: int, count: int, results: int, _: int) -> int:
         _StringValue.from_address(results).kind = ffi.WASMTIME_COMPONENT_U64.value
-        used = time.process_time_ns() - self.cpu_origin_ns
+        used = time.thread_time_ns() - self.cpu_origin_ns
         ctypes.c_uint64.from_address(results + _StringValue.size.offset).value = used
         return 0
 
@@ -100,7 +100,7 @@ class Instance:
     """One fresh guest. It has no environment, stdin or network, and only these folders."""
 
     def __init__(self, machine: Machine, memory_bytes: int, folders: Mapping[str, str]) -> None:
-        machine.cpu_origin_ns = time.process_time_ns()  # a worker has one guest after another
+        machine.cpu_origin_ns = time.thread_time_ns()  # unlike the process's, exact under a CPU timer
         wasi = wasmtime.WasiConfig()
         wasi.argv = ["<sandbox>"]
         wasi.inherit_stdout()
