@@ -27,22 +27,17 @@ def _refuse_constant(name: str) -> NoReturn:
 
 
 # A cycle ends as a RecursionError, which the slow path explains; tracking ids would tax every message.
-# `json.dumps` would build this encoder anew for each.
-_chunks = vars(json.encoder)["c_make_encoder"](
-    None, json.JSONEncoder().default, json.encoder.encode_basestring_ascii, None, ":", ",", False, False, False
-)
+_encode = json.JSONEncoder(check_circular=False, allow_nan=False, separators=(",", ":")).encode
 _decode = json.JSONDecoder(parse_constant=_refuse_constant).raw_decode
 # What JSON makes of a key that is not text. Only such a key can come out the same as another.
 _OTHER_KEY = re.compile(r'"(?:-?\d[\d.e+-]*|true|false|null)":')
+# How such a key ends. Looking for that first is quicker: it stops at each colon, where the above stops at each quote.
+_OTHER_KEYS_END = re.compile(r':(?<=[0-9el]":)(?:(?<=[0-9]":)|(?<="true":)|(?<="false":)|(?<="null":))')
 
 
 def _refuse_repeats(pairs: list[tuple[str, Any]]) -> None:
     if len(dict(pairs)) < len(pairs):
         raise ValueError("two keys are the same")
-
-
-def _encode(value: Any) -> str:
-    return "".join(_chunks(value, 0))
 
 
 def pack(data: dict[str, Any], convert: Convert | None = None) -> Packed:
@@ -52,7 +47,7 @@ def pack(data: dict[str, Any], convert: Convert | None = None) -> Packed:
     """
     try:
         text = _encode(data)
-        if _OTHER_KEY.search(text):
+        if _OTHER_KEYS_END.search(text) and _OTHER_KEY.search(text):
             json.loads(text, object_pairs_hook=_refuse_repeats)
         return text.encode(), []
     except (TypeError, ValueError, RecursionError):
