@@ -40,12 +40,19 @@ def _show_own_frames(shell: Any, kind: type[BaseException], error: BaseException
         shell._showtraceback(kind, error, lines)
 
 
+def _running_loop() -> asyncio.AbstractEventLoop | None:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None
+
+
 def _allow_nested_loops() -> None:
     """Models write scripts, which start a loop. Here the kernel's is running already, so it steps aside."""
     run, run_until_complete = asyncio.run, asyncio.BaseEventLoop.run_until_complete
 
     def aside(start: Callable[[], Any]) -> Any:
-        outer = asyncio._get_running_loop()
+        outer = _running_loop()
         if outer is None:
             return start()
         asyncio._set_running_loop(None)

@@ -3,6 +3,7 @@
 import asyncio
 import builtins
 import contextlib
+import contextvars
 import signal
 import sys
 from collections.abc import Iterator
@@ -23,6 +24,9 @@ from .completion import stub_matcher
 from .displays import Displays
 from .magics import HostMagics
 from .transport import KernelTransport
+
+# The frontend that sent the cell. Subshells run cells side by side, so it cannot be an attribute.
+_sender: contextvars.ContextVar[list[bytes]] = contextvars.ContextVar("sender")
 
 
 class HostbridgeKernel(IPythonKernel):
@@ -57,6 +61,10 @@ class HostbridgeKernel(IPythonKernel):
         # Bridge messages skip ipykernel's dispatch, whose busy and idle messages would mislead frontends.
         self.transport.drain([frame.bytes for frame in msg])
 
+    async def execute_request(self, stream: Any, ident: list[bytes], parent: dict[str, Any]) -> None:
+        _sender.set(ident)
+        await super().execute_request(stream, ident, parent)
+
     async def do_execute(
         self,
         code: str,
@@ -73,7 +81,7 @@ class HostbridgeKernel(IPythonKernel):
             await self.transport.host_started()  # it brings the names of the skills
         with self.cells.running(parent["header"]["msg_id"], code) as cell:
             if allow_stdin:
-                cell.stdin = self._parent_ident["shell"], parent
+                cell.stdin = _sender.get(), parent
             try:
                 return await super().do_execute(
                     code,
