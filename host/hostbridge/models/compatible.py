@@ -1,7 +1,6 @@
 """Makes up for what servers that speak OpenAI's chat format do differently."""
 
 import contextlib
-import copy
 import itertools
 import json
 import re
@@ -9,7 +8,7 @@ from collections.abc import AsyncIterable, AsyncIterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from pydantic_ai.models import Model, StreamedResponse
+from pydantic_ai.models import Model
 
 from .base import ModelError, Prompt, Reply
 from .responses import context_filled
@@ -20,6 +19,14 @@ _SURELY_COUNTED = 0.8  # of the pieces
 _SMALLEST_CONTEXT = 2048
 _CONTEXT_STEP = 1024
 _LISTING_S = 2
+_STREAMED = {
+    # Without this, a stream that is cut short is reported as a finished reply.
+    "openai_chat_streaming_requires_finish_reason": True,
+    # Counts that come with several chunks are totals so far, and must not be added up.
+    "openai_chat_streaming_repeats_usage_totals": True,
+}
+# In a reply that is not streamed, pydantic-ai would cut out a think tag wherever it is mentioned.
+_UNSTREAMED = {"thinking_tags": ("\0think\0", "\0/think\0")}
 
 
 async def listed_context_tokens(model: Any) -> int | None:
@@ -32,25 +39,30 @@ async def listed_context_tokens(model: Any) -> int | None:
 
 
 class ChatRepairs:
-    def __init__(self, model: Model) -> None:
-        self._is_ollama = model.system == "ollama"
-        profile = {
-            **model.profile,
-            # Without this, a stream that is cut short is reported as a finished reply.
-            "openai_chat_streaming_requires_finish_reason": True,
-            # Counts that come with several chunks are totals so far, and must not be added up.
-            "openai_chat_streaming_repeats_usage_totals": True,
-        }
-        vars(model)["profile"] = profile
-        # In a reply that is not streamed, pydantic-ai would cut out a think tag wherever it is mentioned.
-        self.unstreamed = copy.copy(model)
-        vars(self.unstreamed)["profile"] = profile | {"thinking_tags": ("\0think\0", "\0/think\0")}
-        validate = model.validate_completion  # type: ignore[attr-defined]
-        vars(self.unstreamed)["validate_completion"] = lambda completion: validate(self._noting_server(completion))
+    """Makes a chat model anew, once for streams and once for whole replies. All three share one client."""
 
-    def attach(self, stream: StreamedResponse) -> None:
-        if chunks := getattr(stream, "validate_chunks", None):
-            vars(stream)["validate_chunks"] = lambda: self._repaired(chunks())
+    def __init__(self, model: Any) -> None:
+        self._is_ollama = model.system == "ollama"
+        repaired = self._subclass(type(model), model.streamed_response_cls)
+        name, provider, profile = model.model_name, model.provider, model.profile | _STREAMED
+        self.streamed: Model = repaired(name, provider=provider, profile=profile)
+        self.unstreamed: Model = repaired(name, provider=provider, profile=profile | _UNSTREAMED)
+
+    def _subclass(self, model_class: Any, stream_class: Any) -> Any:
+        """pydantic-ai's hooks are methods to override, and each provider may have classes of its own."""
+        noting_server, repaired = self._noting_server, self._repaired
+
+        class RepairedStream(stream_class):  # type: ignore[misc]
+            def validate_chunks(self) -> AsyncIterable[Any]:
+                return repaired(super().validate_chunks())
+
+        class RepairedModel(model_class):  # type: ignore[misc]
+            streamed_response_cls = RepairedStream
+
+            def validate_completion(self, response: Any) -> Any:
+                return super().validate_completion(noting_server(response))
+
+        return RepairedModel
 
     def check_for_overflow(self, name: str, prompt: Prompt, reply: Reply) -> None:
         """Two kinds of overflow come with no error, and only the counts of tokens tell."""

@@ -50,9 +50,8 @@ class ProviderModel:
                     repairs.unstreamed if repairs else self._model, history(prompt), **options
                 )
             else:
-                async with model_request_stream(self._model, history(prompt), **options) as stream:
-                    if repairs:
-                        repairs.attach(stream)
+                model = repairs.streamed if repairs else self._model
+                async with model_request_stream(model, history(prompt), **options) as stream:
                     async for event in stream:
                         on_text(_fragment(event))
                 response = stream.get()
