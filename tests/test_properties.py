@@ -16,8 +16,8 @@ import tools
 from hostbridge import Capsule, HostError, handler
 from hostbridge.broker.approval import Approvals
 from hostbridge.broker.broker import Broker
+from hostbridge.broker.handler import build_table
 from hostbridge.broker.plan import Plan
-from hostbridge.broker.table import build_table
 from hostbridge.cluster import archives as parcels
 from hostbridge.config import BudgetConfig, SandboxConfig, WorkspaceConfig
 from hostbridge.models.base import Usage

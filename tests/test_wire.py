@@ -15,8 +15,8 @@ import tools
 from hostbridge.broker import backlog
 from hostbridge.broker.approval import Approvals
 from hostbridge.broker.broker import Broker
+from hostbridge.broker.handler import build_table
 from hostbridge.broker.plan import Plan
-from hostbridge.broker.table import build_table
 from hostbridge.kernels.bridge import Bridge
 from support import until
 

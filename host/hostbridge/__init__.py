@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from .app.session import Session as Session
     from .broker.approval import ApprovalRequest as ApprovalRequest
     from .broker.context import Context as Context
-    from .broker.table import handler as handler
+    from .broker.handler import handler as handler
     from .config import ConfigError as ConfigError
     from .records.cells import Cell as Cell
     from .sandbox.workspace.capsule import Capsule as Capsule
@@ -33,7 +33,7 @@ _HOMES = {
     "RunResponse": "hostbridge_protocol.runs",
     "Sandbox": ".app.sandbox",
     "Session": ".app.session",
-    "handler": ".broker.table",
+    "handler": ".broker.handler",
 }
 __all__ = list(_HOMES)
 

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict
 from hostbridge_protocol.errors import HostError
 
 from ..broker.context import Context
-from ..broker.table import Handler, handlers_in
+from ..broker.handler import Handler, handlers_in
 from .agent import Agent
 
 if TYPE_CHECKING:
@@ -15,13 +15,13 @@ if TYPE_CHECKING:
     from .conversation import Loop
 
 
-class Record(BaseModel):
+class Fields(BaseModel):
     """A reply of a built-in handler, or the state that a family keeps."""
 
     model_config = ConfigDict(defer_build=True)
 
 
-R = TypeVar("R", bound=Record)
+R = TypeVar("R", bound=Fields)
 
 
 class Family:
@@ -58,7 +58,7 @@ class Family:
         stored = agent.state.get(kind.__name__)
         return kind.model_validate_json(stored) if stored else kind()
 
-    def save(self, agent: Agent, state: Record) -> None:
+    def save(self, agent: Agent, state: Fields) -> None:
         """The class's name is the key in the store, so it is part of the stored format."""
         self.keep(agent, type(state).__name__, state.model_dump_json())
 

@@ -15,8 +15,8 @@ from ..agents.family import Family
 from ..agents.tree import Tree
 from ..broker.approval import Approvals, Approver
 from ..broker.broker import Broker
+from ..broker.handler import Table, build_table
 from ..broker.plan import Plan, granted
-from ..broker.table import Table, build_table
 from ..config import Config, ConfigError
 from ..config.sources import LOCAL_FILE, Loaded
 from ..handlers.describe import describe
@@ -26,7 +26,7 @@ from ..models.catalog import Catalog
 from ..models.ledger import Ledger
 from ..processes import confinement, descriptors, recipes
 from ..processes.schemas import SchemaChecker
-from ..processes.template import Template
+from ..processes.template import ForkTemplate
 from ..runtimes.runtime import Runtimes
 from ..sandbox.run.service import Sandboxes
 from ..skills.catalog import Skills
@@ -88,7 +88,7 @@ class Host:
         self.ledger = Ledger(config.budget)
         self.models = ModelCalls(config, self.catalog, self.ledger, self.recorder, resumed=resuming is not None)
         self.schemas = SchemaChecker()
-        self.kernel_template = Template(recipes.KERNELS)
+        self.kernel_template = ForkTemplate(recipes.KERNELS)
         self._cluster = None
         if config.cluster.ray_address:
             from ..cluster.placement import Cluster

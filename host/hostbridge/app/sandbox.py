@@ -10,13 +10,13 @@ from hostbridge_protocol.runs import RunResponse
 
 from ..broker.approval import Approvals, Approver
 from ..broker.broker import Broker
+from ..broker.handler import build_table
 from ..broker.plan import Plan
-from ..broker.table import build_table
 from ..config import SandboxConfig, validated
 from ..handlers.describe import describe
 from ..processes.schemas import SchemaChecker
 from ..sandbox.backend import OnOutput
-from ..sandbox.run.service import Caller, Sandboxes
+from ..sandbox.run.service import Requester, Sandboxes
 from ..util.progress import show_step
 
 T = TypeVar("T")
@@ -85,16 +85,16 @@ class Sandbox:
             "run_id": run_id,
             "image": image,
         }
-        caller = Caller(self._broker, on_output=on_output, on_step=show_step)
+        caller = Requester(self._broker, on_output=on_output, on_step=show_step)
         return await self._at_home(self._open().run(request, caller, source))
 
     async def submit(self, request: bytes | dict[str, Any]) -> RunResponse:
         """Run a whole request that came from elsewhere, as a dict or as undecoded JSON."""
-        return await self._at_home(self._open().run(request, Caller(self._broker, on_step=show_step)))
+        return await self._at_home(self._open().run(request, Requester(self._broker, on_step=show_step)))
 
     async def prepare(self, setup_code: str, *, inputs: Any = None) -> "Image":
         """Run `setup_code` once, with no grants, and keep the state that it leaves. HostError if it fails."""
-        preparing = self._open().prepare(setup_code, inputs, Caller(self._broker, on_step=show_step))
+        preparing = self._open().prepare(setup_code, inputs, Requester(self._broker, on_step=show_step))
         return Image(await self._at_home(preparing), self)
 
     def cancel(self, run_id: str | None = None) -> int:

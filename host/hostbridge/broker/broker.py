@@ -29,8 +29,8 @@ from .approval import ApprovalRequest, Approvals
 from .backlog import Backlog
 from .backlog import Send as Send
 from .context import Context
+from .handler import Handler
 from .plan import Plan
-from .table import Handler
 
 MAX_IN_FLIGHT = 100_000
 CLOSE_GRACE_S = 5.0

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 from types import MappingProxyType
 
-from .table import Handler
+from .handler import Handler
 
 
 def granted(name: str, grants: Iterable[str]) -> bool:

@@ -20,8 +20,8 @@ from ..config import Config, ConfigError, RuntimeName, sources
 from ..models.base import Message, Prompt
 from ..processes import confinement
 from ..records.cells import Cell
-from ..runtimes.runtime import Setup
-from ..sandbox.run.service import Caller
+from ..runtimes.runtime import RuntimeSpec
+from ..sandbox.run.service import Requester
 from ..util import paths
 from ..util.progress import show_step
 from .common import config_options
@@ -104,7 +104,7 @@ async def _store(host: Host) -> str:
 async def _guest(host: Host) -> str:
     limits = host.config.sandbox.model_copy(update={"workspace": None, "observation": "off"})
     request = {"code": "import sys; sys.version.split()[0]"}
-    response = await host.sandboxes.run(request, Caller(host.broker, limits, on_step=show_step))
+    response = await host.sandboxes.run(request, Requester(host.broker, limits, on_step=show_step))
     if response.error:
         raise ValueError(response.error.message)
     return f"CPython {response.result} runs on wasmtime, from {paths.cache()}"
@@ -123,7 +123,7 @@ async def _run_cell(host: Host, name: RuntimeName, code: str) -> Cell:
     async with contextlib.AsyncExitStack() as exits:
         runtime = host.runtimes.new(name)
         exits.push_async_callback(runtime.close)
-        await runtime.start(host.broker.delegate(Plan({}), None, None, None, None), Setup(None, []))
+        await runtime.start(host.broker.delegate(Plan({}), None, None, None, None), RuntimeSpec(None, []))
         return await runtime.execute(code)
 
 

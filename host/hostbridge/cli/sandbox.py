@@ -18,8 +18,8 @@ from hostbridge_protocol.runs import RunError, RunResponse
 
 from ..app.sandbox import Sandbox
 from ..broker.approval import Approver
+from ..broker.handler import build_table
 from ..broker.plan import granted
-from ..broker.table import build_table
 from ..config import ConfigError, SandboxConfig, sources
 from ..sandbox.run import admission
 from .common import FILE, PATH, brief_errors, config_options, echo, put

@@ -17,10 +17,10 @@ from hostbridge_protocol.errors import HostError
 from ..broker.broker import Send
 from ..config import SandboxConfig
 from ..processes import confinement, recipes
-from ..processes.template import Template
+from ..processes.template import ForkTemplate
 from ..runtimes.kernel import ConfinedKernels, KernelRuntime
-from ..runtimes.runtime import Setup
-from ..sandbox.backend import Guest, Order
+from ..runtimes.runtime import RuntimeSpec
+from ..sandbox.backend import Guest, GuestSpec
 from ..sandbox.run.service import Backends
 from ..sandbox.wasm import artifact
 from ..util import paths
@@ -87,7 +87,7 @@ class Node:
         self.pieces: dict[str, asyncio.Future[Any]] = {}
         self._config = config = SandboxConfig.model_validate(settings["sandbox"])
         self._backends = Backends(config)
-        self._template = Template(recipes.KERNELS)
+        self._template = ForkTemplate(recipes.KERNELS)
         policy = confinement.Policy(**settings["policy"])
         hidden = [*policy.hidden, str(paths.home()), str(paths.cache())]
         self._kernels = ConfinedKernels(self._template, policy._replace(hidden=hidden))
@@ -122,7 +122,7 @@ class Node:
         await in_thread(partial(Path.write_bytes, (await self._backends.pool.prepare()).scratch / name, data))
 
     async def on_acquire(
-        self, key: int, native: bool, archive: bytes | None, image: str | None, sealing: bool, cell_s: float | None
+        self, key: int, native: bool, archive: bytes | None, image: str | None, makes_image: bool, cell_s: float | None
     ) -> dict[str, Any]:
         backend = self._backends.choose(native)
         with self._cancellable(key):
@@ -130,7 +130,7 @@ class Node:
             workspace = None if archive is None else scratch / f"workspace-{key}"
             if archive and workspace:
                 await in_thread(partial(archives.unpack, archive, workspace))
-            guest = await backend.acquire(Order(workspace, scratch / image if image else None, sealing, cell_s))
+            guest = await backend.acquire(GuestSpec(workspace, scratch / image if image else None, makes_image, cell_s))
         self._guests[key], self._relays[key] = (guest, workspace), _Relay(self, key)
         return guest.evidence
 
@@ -174,7 +174,7 @@ class Node:
             raise HostError(f"the node cannot run the kernel runtime: {reason}", "start_failed")
         self._runtimes[key], self._relays[key] = KernelRuntime(self._kernels), _Relay(self, key)
         with self._cancellable(key):
-            await self._runtimes[key].start(self._relays[key], Setup(*setup))
+            await self._runtimes[key].start(self._relays[key], RuntimeSpec(*setup))
 
     async def on_run_cell(self, key: int, code: str) -> dict[str, Any]:
         return dataclasses.asdict(await self._runtimes[key].execute(code))

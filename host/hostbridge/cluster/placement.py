@@ -11,7 +11,7 @@ from hostbridge_protocol.errors import HostError, describe
 from ..config import Config, ConfigError, RuntimeName, WorkspaceConfig
 from ..processes.confinement import Policy
 from ..runtimes.runtime import Runtime, Runtimes
-from ..sandbox.backend import Backend, Guest, OnStep, Order, Site
+from ..sandbox.backend import Backend, Guest, GuestSpec, OnStep, Prepared
 from ..sandbox.run.service import Backends
 from ..sandbox.wasm import artifact
 from ..util import paths
@@ -97,13 +97,13 @@ class _OnNodes(NamedTuple):
     cluster: Cluster
     native: bool
 
-    async def prepare(self, on_step: OnStep | None = None) -> Site:
+    async def prepare(self, on_step: OnStep | None = None) -> Prepared:
         return await self.cluster.pool.prepare(on_step)
 
-    async def acquire(self, order: Order) -> Guest:
+    async def acquire(self, spec: GuestSpec) -> Guest:
         node = await self.cluster.place()
         guest = RemoteGuest(node, self.cluster.limits)
-        await guest.open(order, self.native, self.cluster.supply)
+        await guest.open(spec, self.native, self.cluster.supply)
         return guest
 
     async def close(self) -> None:

@@ -18,8 +18,8 @@ from hostbridge_protocol.errors import HostError
 from ..broker.broker import Port
 from ..config import WorkspaceConfig
 from ..records.cells import Cell, CellError
-from ..runtimes.runtime import Setup
-from ..sandbox.backend import MachineLostError, OnOutput, Order
+from ..runtimes.runtime import RuntimeSpec
+from ..sandbox.backend import GuestSpec, MachineLostError, OnOutput
 from ..util.files import remove_tree
 from ..util.threads import in_thread, to_the_end
 from . import archives
@@ -40,7 +40,7 @@ class RemoteNode:
         self._sent: dict[str, asyncio.Task[None]] = {}
         self._pumps = [asyncio.create_task(self._pump(step)) for step in (self._push, self._pull)]
 
-    def seat(self) -> int:
+    def reserve(self) -> int:
         self.ports[key := next(self._keys)] = None
         return key
 
@@ -111,12 +111,12 @@ class RemoteGuest:
         self.evidence: dict[str, Any] = {"ray_node": node.id}
         self._node = node
         self._limits = limits
-        self._key = node.seat()
+        self._key = node.reserve()
         self._workspace: Path | None = None
         self._returned = False
 
-    async def open(self, order: Order, native: bool, supply: Callable[[RemoteNode], Awaitable[None]]) -> None:
-        ask, image = self._node.peer.ask, order.image
+    async def open(self, spec: GuestSpec, native: bool, supply: Callable[[RemoteNode], Awaitable[None]]) -> None:
+        ask, image = self._node.peer.ask, spec.image
 
         async def send_image() -> None:
             assert image is not None
@@ -127,11 +127,9 @@ class RemoteGuest:
                 await supply(self._node)
             if image:
                 await self._node.send_once(image.name, send_image)
-            self._workspace = order.workspace
-            archive = (
-                await to_the_end(partial(archives.pack, order.workspace, self._limits)) if order.workspace else None
-            )
-            wanted = {"image": image and image.name, "sealing": order.sealing, "cell_s": order.cell_s}
+            self._workspace = spec.workspace
+            archive = await to_the_end(partial(archives.pack, spec.workspace, self._limits)) if spec.workspace else None
+            wanted = {"image": image and image.name, "makes_image": spec.makes_image, "cell_s": spec.cell_s}
             self.evidence |= await ask("acquire", key=self._key, native=native, archive=archive, **wanted)
         except BaseException:
             del self._node.ports[self._key]
@@ -172,9 +170,9 @@ class RemoteKernel:
         self._node: RemoteNode | None = None
         self._key = 0
 
-    async def start(self, port: Port, setup: Setup) -> None:
+    async def start(self, port: Port, setup: RuntimeSpec) -> None:
         self._node = node = await self._place()
-        self._key = node.seat()
+        self._key = node.reserve()
         node.ports[self._key] = port
         await self._ask("start_kernel", setup=setup)
 

@@ -16,10 +16,10 @@ from hostbridge_protocol.text import clip
 
 from ..agents import resume
 from ..agents.agent import Agent, Status
-from ..agents.family import Family, Record
+from ..agents.family import Family, Fields
 from ..agents.tree import MAX_WAITING, ChildOptions, ContextOptions
 from ..broker.context import Context
-from ..broker.table import Handler, handler
+from ..broker.handler import Handler, handler
 from ..models.base import Message, Prompt, Thinking, Usage
 from ..reports.live import CellViews, View
 
@@ -32,7 +32,7 @@ _CELLS_SHOWN = 50
 _FREE_CALLS = 100  # of one agent, before its share is looked at
 
 
-class ChildFacts(Record):
+class ChildFacts(Fields):
     rlm_child_id: str
     name: str
     session_dir: str
@@ -40,11 +40,11 @@ class ChildFacts(Record):
     status: Status
 
 
-class Subagents(Record):
+class Subagents(Fields):
     subagents: list[ChildFacts]
 
 
-class Deleted(Record):
+class Deleted(Fields):
     subagent: ChildFacts
 
 

@@ -6,15 +6,15 @@ from typing import Annotated
 from pydantic import Field
 
 from ..agents.conversation import Loop
-from ..agents.family import Family, Record
+from ..agents.family import Family, Fields
 from ..broker.context import Context
-from ..broker.table import handler
+from ..broker.handler import handler
 from ..models.base import Message
 
 _FULL = 0.8  # of the model's context
 
 
-class CompactState(Record):
+class CompactState(Fields):
     scheduled: bool = False
     instructions: str | None = None
     compactions: int = 0

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..broker.context import Context
-from ..broker.table import handler
+from ..broker.handler import handler
 
 
 @handler("host.describe", effect="pure")

@@ -9,24 +9,24 @@ from hostbridge_protocol.errors import HostError
 
 from ..agents.agent import Agent
 from ..agents.conversation import Loop
-from ..agents.family import Family, Record
+from ..agents.family import Family, Fields
 from ..broker.context import Context
-from ..broker.table import handler
+from ..broker.handler import handler
 
 
-class Goal(Record):
+class Goal(Fields):
     objective: str
     status: Literal["active", "complete", "budget_spent"] = "active"
     token_budget: int | None = None
     tokens_used: int = 0
 
 
-class GoalState(Record):
+class GoalState(Fields):
     goal: Goal | None = None
     tokens_before: int = 0
 
 
-class GoalReply(Record):
+class GoalReply(Fields):
     goal: Goal | None
     remaining_tokens: int | None
 

@@ -12,9 +12,9 @@ from hostbridge_protocol.errors import HostError
 
 from ..agents.agent import Agent
 from ..agents.conversation import Loop
-from ..agents.family import Family, Record
+from ..agents.family import Family, Fields
 from ..broker.context import Context
-from ..broker.table import handler
+from ..broker.handler import handler
 
 Delivery = Literal["steer", "follow_up"]
 Instruction = Annotated[str, Field(min_length=1, max_length=10_000)]
@@ -25,7 +25,7 @@ _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 _MOST = 100
 
 
-class Heartbeat(Record):
+class Heartbeat(Fields):
     id: str
     instruction: str
     interval: str
@@ -36,16 +36,16 @@ class Heartbeat(Record):
     run_count: int = 0
 
 
-class HeartbeatState(Record):
+class HeartbeatState(Fields):
     heartbeats: list[Heartbeat] = Field(default_factory=list)
     created: int = 0
 
 
-class One(Record):
+class One(Fields):
     heartbeat: Heartbeat
 
 
-class Many(Record):
+class Many(Fields):
     heartbeats: list[Heartbeat]
 
 

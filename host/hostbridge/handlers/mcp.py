@@ -13,8 +13,8 @@ from hostbridge_protocol.errors import HostError
 
 from ..agents.family import Family
 from ..broker.context import Context
+from ..broker.handler import Handler, handler
 from ..broker.signatures import OpenSignature
-from ..broker.table import Handler, handler
 from ..mcp.connection import Connection
 
 if TYPE_CHECKING:

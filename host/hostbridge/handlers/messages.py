@@ -14,9 +14,9 @@ from hostbridge_protocol.errors import HostError
 
 from ..agents.agent import Agent, Status
 from ..agents.conversation import Loop
-from ..agents.family import Family, Record
+from ..agents.family import Family, Fields
 from ..broker.context import Context
-from ..broker.table import handler
+from ..broker.handler import handler
 
 if TYPE_CHECKING:
     from ..app.host import Host
@@ -29,14 +29,14 @@ _KEY = "Message:"
 _SEEN_FROM_THE_OTHER_SIDE: dict[Role, Role] = {"parent": "child", "sibling": "sibling", "child": "parent"}
 
 
-class Relative(Record):
+class Relative(Fields):
     id: str
     name: str
     role: Role
     status: Status
 
 
-class Letter(Record):
+class Mail(Fields):
     id: str
     sender_id: str
     sender_name: str
@@ -45,13 +45,13 @@ class Letter(Record):
     sent_at: float
 
 
-class Delivery(Record):
+class Delivery(Fields):
     receiver_id: str
     receiver_name: str
     status: Literal["queued", "agent_ended", "queue_full"]
 
 
-class Sent(Record):
+class Sent(Fields):
     message_id: str
     receipts: list[Delivery]
 
@@ -85,7 +85,7 @@ class Messages(Family):
         self._count_send(sender)
         sent = Sent(message_id=os.urandom(8).hex(), receipts=[])
         for role, receiver in receivers:
-            letter = Letter(
+            mail = Mail(
                 id=sent.message_id,
                 sender_id=sender.id,
                 sender_name=sender.name,
@@ -93,7 +93,7 @@ class Messages(Family):
                 message=message,
                 sent_at=time.time(),
             )
-            sent.receipts.append(self._post(receiver, letter))
+            sent.receipts.append(self._post(receiver, mail))
         if not target and (status := sent.receipts[0].status) != "queued":
             why = "has ended" if status == "agent_ended" else f"has {MAX_UNREAD:,} unread messages"
             raise HostError(f"the message was not delivered: {sent.receipts[0].receiver_name} {why}", status)
@@ -102,7 +102,7 @@ class Messages(Family):
     @handler("agent_message.receive", timeout_s=None)
     async def receive(
         self, ctx: Context, wait_s: Annotated[float, Field(ge=0, lt=1e9)] | None = None
-    ) -> dict[str, list[Letter]]:
+    ) -> dict[str, list[Mail]]:
         """Take the caller's unread messages, waiting for one if there is none: for ever, or for `wait_s`."""
         agent = self.caller(ctx)
         arrival = self._arrivals.setdefault(agent.id, asyncio.Event())
@@ -114,38 +114,38 @@ class Messages(Family):
         return {"messages": self._take(agent)}
 
     async def before_step(self, loop: Loop) -> None:
-        for letter in self._take(loop.agent):
-            facts = {"role": letter.sender_role, "sender": letter.sender_name, "message": letter.message}
+        for mail in self._take(loop.agent):
+            facts = {"role": mail.sender_role, "sender": mail.sender_name, "message": mail.message}
             loop.say(self.host.prompts.notice("message", **facts))
 
     async def after_turn(self, loop: Loop) -> None:
         """Only its caller can reopen an answer. A reply to anyone else would take the answer's place."""
         agent = loop.agent
-        roles = {Letter.model_validate_json(agent.state[key]).sender_role for key in _unread(agent)}
+        roles = {Mail.model_validate_json(agent.state[key]).sender_role for key in _unread(agent)}
         if "parent" in roles:
             loop.say(self.host.prompts.notice("reopened"))
         if "parent" in roles or (not loop.finished and loop.waits_for_news()):
             await self.before_step(loop)
 
-    def _post(self, receiver: Agent, letter: Letter) -> Delivery:
+    def _post(self, receiver: Agent, mail: Mail) -> Delivery:
         delivery = Delivery(receiver_id=receiver.id, receiver_name=receiver.name, status="queued")
         if receiver.closing:
             delivery.status = "agent_ended"
         elif len(receiver.state) >= MAX_UNREAD and len(_unread(receiver)) >= MAX_UNREAD:
             delivery.status = "queue_full"
         else:
-            self.keep(receiver, _KEY + letter.id, letter.model_dump_json())
+            self.keep(receiver, _KEY + mail.id, mail.model_dump_json())
             if arrival := self._arrivals.get(receiver.id):
                 arrival.set()
             if loop := self.host.tree.loops.get(receiver.id):
                 loop.news.set()
         return delivery
 
-    def _take(self, agent: Agent) -> list[Letter]:
-        letters = [Letter.model_validate_json(agent.state[key]) for key in _unread(agent)]
-        for letter in letters:
-            self.keep(agent, _KEY + letter.id, None)
-        return letters
+    def _take(self, agent: Agent) -> list[Mail]:
+        mails = [Mail.model_validate_json(agent.state[key]) for key in _unread(agent)]
+        for mail in mails:
+            self.keep(agent, _KEY + mail.id, None)
+        return mails
 
     def _count_send(self, sender: Agent) -> None:
         recent = self._sends.setdefault(sender.id, collections.deque(maxlen=MAX_SENDS))

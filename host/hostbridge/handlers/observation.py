@@ -9,14 +9,14 @@ from hostbridge_protocol.text import clip
 
 from ..agents.agent import Agent, Status
 from ..agents.code import message_text
-from ..agents.family import Family, Record
+from ..agents.family import Family, Fields
 from ..broker.context import Context
-from ..broker.table import handler
+from ..broker.handler import handler
 
 _MOST_LISTED = 1000
 
 
-class Observed(Record):
+class Observed(Fields):
     id: str
     name: str
     parent_id: str | None
@@ -35,7 +35,7 @@ class Detailed(Observed):
     error: str | None
 
 
-class Listing(Record):
+class Listing(Fields):
     agents: list[Observed]
     total: int
 

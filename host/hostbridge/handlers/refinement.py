@@ -9,10 +9,10 @@ from hostbridge_protocol.text import clip
 
 from ..agents.agent import Agent
 from ..agents.conversation import Loop
-from ..agents.family import Family, Record
+from ..agents.family import Family, Fields
 from ..broker.approval import ApprovalRequest
 from ..broker.context import Context
-from ..broker.table import handler
+from ..broker.handler import handler
 from ..store.notes import GLOBAL, Notes
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _MAX_NOTES_CHARS = 8000
 
 
-class RefineState(Record):
+class RefineState(Fields):
     scheduled: bool = False
     instructions: str | None = None
     is_global: bool = False

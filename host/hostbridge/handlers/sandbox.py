@@ -10,12 +10,12 @@ from hostbridge_protocol.runs import RunResponse
 
 from ..agents.family import Family
 from ..broker.context import Context
+from ..broker.handler import Handler, handler
 from ..broker.plan import granted
 from ..broker.signatures import OpenSignature
-from ..broker.table import Handler, handler
 from ..sandbox.run.admission import RunRequest
 from ..sandbox.run.arriving import IDLE_S
-from ..sandbox.run.service import Caller
+from ..sandbox.run.service import Requester
 
 if TYPE_CHECKING:
     from ..app.host import Host
@@ -133,7 +133,7 @@ class Runs(Family):
             raise HostError("the caller has no open Run with that handle", "not_found")
         return self._open[ctx.agent_id, handle]
 
-    def _caller(self, ctx: Context) -> Caller:
+    def _caller(self, ctx: Context) -> Requester:
         config, grants = self.host.config.sandbox, self.host.config.agents.grants
         if ctx.broker.delegated:
             # An agent's Runs get the workspace's source and the native backend only by a grant.
@@ -142,7 +142,7 @@ class Runs(Family):
                 workspace = workspace.model_copy(update={"source": None, "disposition": "discard"})
             native = config.native and granted("sandbox.native", grants)
             config = config.model_copy(update={"workspace": workspace, "native": native})
-        return Caller(
+        return Requester(
             ctx.broker,
             config,
             ctx.clock,

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..agents.family import Family
-from ..broker.table import handler
+from ..broker.handler import handler
 
 
 class Housekeeping(Family):

@@ -3,7 +3,7 @@
 from hostbridge_protocol.errors import HostError
 
 from ..agents.family import Family
-from ..broker.table import handler
+from ..broker.handler import handler
 
 
 class SkillFiles(Family):

@@ -12,7 +12,7 @@ from hostbridge_protocol.errors import HostError
 from hostbridge_protocol.text import clip, plain
 
 from ..broker.broker import Port
-from ..processes.template import Child, Template
+from ..processes.template import ChildProcess, ForkTemplate
 from ..records.cells import Cell, CellError, CellStatus, Collector
 from .bridge import Bridge
 from .channel import Channel
@@ -37,7 +37,7 @@ class _Execution:
 
 
 class Kernel:
-    def __init__(self, template: Template, setup: dict[str, Any]) -> None:
+    def __init__(self, template: ForkTemplate, setup: dict[str, Any]) -> None:
         self.manager = KernelManager(template, setup)
         self._bridge: Bridge | None = None
         self._channels: dict[str, Channel] = {}
@@ -49,7 +49,7 @@ class Kernel:
         return self.manager.has_kernel
 
     @property
-    def child(self) -> Child:
+    def child(self) -> ChildProcess:
         assert self.manager.provisioner.child is not None
         return self.manager.provisioner.child
 

@@ -18,7 +18,7 @@ from hostbridge_protocol.errors import HostError
 from hostbridge_protocol.text import clip
 
 from ..processes import system
-from ..processes.template import Child, Template
+from ..processes.template import ChildProcess, ForkTemplate
 from ..util.files import remove_tree
 from ..util.threads import in_thread
 
@@ -29,9 +29,9 @@ _SPEC = KernelSpec(display_name="hostbridge", language="python", interrupt_mode=
 class ForkProvisioner(KernelProvisionerBase):
     """`setup` holds either a person's `env` and `cwd`, or an agent's confinement `policy`."""
 
-    template: Template
+    template: ForkTemplate
     setup: dict[str, Any]
-    child: Child | None = None
+    child: ChildProcess | None = None
     folder: Path | None = None
     scratch: Path
     _removal: asyncio.Task[None] | None = None
@@ -118,7 +118,7 @@ class ForkProvisioner(KernelProvisionerBase):
 class KernelManager(AsyncKernelManager):
     provisioner: ForkProvisioner
 
-    def __init__(self, template: Template, setup: dict[str, Any]) -> None:
+    def __init__(self, template: ForkTemplate, setup: dict[str, Any]) -> None:
         super().__init__(
             transport="ipc", context=zmq.asyncio.Context.instance(), autorestart=False, shutdown_wait_time=4
         )

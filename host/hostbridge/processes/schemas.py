@@ -7,7 +7,7 @@ from hostbridge_protocol import packets, values
 from hostbridge_protocol.errors import HostError
 
 from . import recipes
-from .template import Child, Template
+from .template import ChildProcess, ForkTemplate
 
 MAX_SCHEMA_BYTES = 1 << 20
 _WORKERS = 4
@@ -16,8 +16,8 @@ _REMEMBERED = 256
 
 class SchemaChecker:
     def __init__(self) -> None:
-        self._template = Template(recipes.SCHEMAS)
-        self._idle: list[Child] = []
+        self._template = ForkTemplate(recipes.SCHEMAS)
+        self._idle: list[ChildProcess] = []
         self._slots = asyncio.Semaphore(_WORKERS)
         self._valid: set[int] = set()
 

@@ -36,7 +36,7 @@ def command(role: str, fd: int) -> list[str]:
 
 
 def spawn_early(recipe: Recipe) -> None:
-    """For the first Template of this recipe. If none comes, the process ends with this one."""
+    """For the first ForkTemplate of this recipe. If none comes, the process ends with this one."""
     _early[recipe] = spawn(recipe)
 
 

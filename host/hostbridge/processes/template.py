@@ -24,7 +24,7 @@ from .streams import PacketStream, TextPipe
 _FORKS_IN_FLIGHT = 32  # far fewer requests than fit in the socket's buffer
 
 
-class Child:
+class ChildProcess:
     """A forked process. Its owner sets `on_output` and listens to `stream`."""
 
     def __init__(self, channel: socket.socket, pipes: Sequence[int], max_packet_bytes: int) -> None:
@@ -69,7 +69,7 @@ class Child:
 class _Fork(NamedTuple):
     """A request that the template has not answered."""
 
-    child: Child
+    child: ChildProcess
     started: asyncio.Future[None]
     far_ends: contextlib.ExitStack  # macOS may lose a descriptor that is closed while it is on its way
 
@@ -85,7 +85,7 @@ class ForkServer:
         self._control = PacketStream(control)
         self._control.listen(self._hear, self._on_end)
         self._forking: collections.deque[_Fork] = collections.deque()
-        self._children: dict[int, Child] = {}
+        self._children: dict[int, ChildProcess] = {}
         self._slots = asyncio.Semaphore(_FORKS_IN_FLIGHT)
         self._names = itertools.count()
 
@@ -95,7 +95,7 @@ class ForkServer:
         folder.mkdir()
         return folder
 
-    async def fork(self, setup: Mapping[str, Any], max_packet_bytes: int = values.MAX_MESSAGE_BYTES) -> Child:
+    async def fork(self, setup: Mapping[str, Any], max_packet_bytes: int = values.MAX_MESSAGE_BYTES) -> ChildProcess:
         async with self._slots:
             if self._control.closed:
                 raise HostError("the template process has ended", "worker_lost")
@@ -112,7 +112,7 @@ class ForkServer:
                 socket.send_fds(self._control.socket, [b"f"], fds)
                 ours.pop_all()
                 far_ends = theirs.pop_all()
-            child = Child(channel, pipes, max_packet_bytes)
+            child = ChildProcess(channel, pipes, max_packet_bytes)
             child.stream.send(packets.encode(packets.SETUP, 0, *values.pack(dict(setup))))
             started = asyncio.get_running_loop().create_future()
             self._forking.append(_Fork(child, started, far_ends))
@@ -168,7 +168,7 @@ class ForkServer:
         self.ended.set()
 
 
-class Template:
+class ForkTemplate:
     """Starts a template when one is first needed, and again if it has died."""
 
     def __init__(self, recipe: Recipe) -> None:
@@ -209,7 +209,7 @@ class Template:
         system.allow_many_descriptors()
         process, control, folder = spawn(self._recipe)
         server = ForkServer(control, folder, self._tell_listeners)
-        watcher = asyncio.create_task(_bury(process, server))
+        watcher = asyncio.create_task(_reap(process, server))
         self._watchers.add(watcher)
         watcher.add_done_callback(self._watchers.discard)
         return server
@@ -219,7 +219,7 @@ class Template:
             listener(step)
 
 
-async def _bury(process: subprocess.Popen[bytes], server: ForkServer) -> None:
+async def _reap(process: subprocess.Popen[bytes], server: ForkServer) -> None:
     await server.ended.wait()
     system.kill_group(process.pid)
     await in_thread(process.wait)

@@ -18,7 +18,7 @@ import psutil
 from ..config import MB
 from ..util.files import TooDeepError, free_bytes, walk
 from .confinement import Policy
-from .template import Child
+from .template import ChildProcess
 
 _MOST_PROCESSES = 128
 _MOST_THREADS = 2048
@@ -31,12 +31,12 @@ _OWN_BYTES = MB  # beside a file of the largest size, there is room for what IPy
 class Watch:
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
-        self._watched: dict[Child, Path | None] = {}
+        self._watched: dict[ChildProcess, Path | None] = {}
         self._running: set[Callable[[], Iterator[None]]] = set()
         self._lock = threading.Lock()
 
     @contextlib.contextmanager
-    def over(self, child: Child, scratch: Path | None = None) -> Iterator[None]:
+    def over(self, child: ChildProcess, scratch: Path | None = None) -> Iterator[None]:
         """Past a limit, the child's group is killed for a reason that names it."""
         with self._lock:
             self._watched[child] = scratch

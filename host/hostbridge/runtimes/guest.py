@@ -6,14 +6,14 @@ from hostbridge_protocol.text import clip
 
 from ..broker.broker import Port
 from ..records.cells import Cell, Collector
-from ..sandbox.backend import Guest, MachineLostError, Order
+from ..sandbox.backend import Guest, GuestSpec, MachineLostError
 from ..sandbox.run.report import read_report
 from ..sandbox.run.service import Sandboxes
 from ..util.progress import show_step
-from .runtime import Setup
+from .runtime import RuntimeSpec
 
 
-class SandboxRuntime:
+class GuestRuntime:
     def __init__(self, sandboxes: Sandboxes, cell_timeout_s: float) -> None:
         self._sandboxes = sandboxes
         self._cell_timeout_s = cell_timeout_s
@@ -22,11 +22,11 @@ class SandboxRuntime:
         self._timed_out = False
         self._count = 0
 
-    async def start(self, port: Port, setup: Setup) -> None:
+    async def start(self, port: Port, setup: RuntimeSpec) -> None:
         backend = self._sandboxes.backends.choose(native=False)
         await backend.prepare(show_step)
         image = self._sandboxes.images.find(setup.image) if setup.image else None
-        self._guest, self._port = await backend.acquire(Order(image=image, cell_s=self._cell_timeout_s)), port
+        self._guest, self._port = await backend.acquire(GuestSpec(image=image, cell_s=self._cell_timeout_s)), port
         cell = await self._run({"mode": "agent", **setup._asdict()})
         if cell.error:
             problem = f"{cell.error.type}: {cell.error.message}"

@@ -12,10 +12,10 @@ from hostbridge_protocol.errors import HostError
 from ..broker.broker import Port
 from ..kernels.kernel import Kernel
 from ..processes.confinement import Policy
-from ..processes.template import Template
+from ..processes.template import ForkTemplate
 from ..processes.watch import Watch
 from ..records.cells import Cell
-from .runtime import Setup
+from .runtime import RuntimeSpec
 
 _SPARES_AT_FIRST, _SPARES = 1, 6  # a session that has used one kernel is likely to fan out
 _SETTLE_S = 0.002  # the answer goes out first
@@ -25,7 +25,7 @@ _FILE_TOO_LARGE = re.compile(r"\[Errno 27\]|File size limit exceeded")  # from P
 class ConfinedKernels:
     """Starts kernels under one policy. A few are kept ready, since a kernel needs nothing of its agent to start."""
 
-    def __init__(self, template: Template, policy: Policy) -> None:
+    def __init__(self, template: ForkTemplate, policy: Policy) -> None:
         self.policy = policy
         self.watch = Watch(policy)
         self._template = template
@@ -81,7 +81,7 @@ class KernelRuntime:
         self._kernel: Kernel | None = None
         self._exits = contextlib.ExitStack()
 
-    async def start(self, port: Port, setup: Setup) -> None:
+    async def start(self, port: Port, setup: RuntimeSpec) -> None:
         self._exits.enter_context(self._kernels.in_use())
         self._kernel = kernel = await self._kernels.take()
         self._exits.enter_context(self._kernels.watch.over(kernel.child, kernel.manager.provisioner.scratch))

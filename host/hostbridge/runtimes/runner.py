@@ -10,7 +10,7 @@ from hostbridge_protocol.errors import HostError, describe
 from ..agents.agent import Agent, Task
 from ..agents.code import assigned_names, uses
 from ..records.cells import Cell, Output
-from .runtime import Runtime, Setup
+from .runtime import Runtime, RuntimeSpec
 
 if TYPE_CHECKING:
     from ..app.host import Host
@@ -96,7 +96,7 @@ class Workbench:
         context = self._task.context
         try:
             await runtime.start(
-                self._agent.broker, Setup(context.handle if context else None, skills, self._task.image)
+                self._agent.broker, RuntimeSpec(context.handle if context else None, skills, self._task.image)
             )
         except OSError as error:
             raise HostError(f"the agent's runtime could not start: {describe(error)}", "start_failed") from None

@@ -7,14 +7,14 @@ from ..config import RuntimeName
 from ..records.cells import Cell
 
 
-class Setup(NamedTuple):
+class RuntimeSpec(NamedTuple):
     context: str | None  # its handle; the runtime fetches it from the host, like any other request
     skills: list[dict[str, Any]]
     image: str | None = None
 
 
 class Runtime(Protocol):
-    async def start(self, port: Port, setup: Setup) -> None:
+    async def start(self, port: Port, setup: RuntimeSpec) -> None:
         """HostError if it cannot."""
 
     async def execute(self, code: str) -> Cell:

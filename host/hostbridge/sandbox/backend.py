@@ -21,17 +21,17 @@ class MachineLostError(HostError):
         super().__init__(message, "worker_lost")
 
 
-class Site(NamedTuple):
+class Prepared(NamedTuple):
     scratch: Path  # a folder on this machine that outlives no crash
     artifact_sha256: str
 
 
-class Order(NamedTuple):
+class GuestSpec(NamedTuple):
     """What kind of guest is wanted."""
 
     workspace: Path | None = None
     image: Path | None = None
-    sealing: bool = False  # its memory will be made into an image
+    makes_image: bool = False  # its memory will be made into an image
     cell_s: float | None = None  # marks a long-lived guest, and bounds the CPU time of each of its cells
 
 
@@ -52,10 +52,10 @@ class Guest(Protocol):
 
 
 class Backend(Protocol):
-    async def prepare(self, on_step: OnStep | None = None) -> Site:
+    async def prepare(self, on_step: OnStep | None = None) -> Prepared:
         """Verify the artifact, building it if need be."""
 
-    async def acquire(self, order: Order) -> Guest:
+    async def acquire(self, spec: GuestSpec) -> Guest:
         """A guest that nobody has used."""
 
     async def close(self) -> None: ...

@@ -15,7 +15,7 @@ from ..broker.backlog import Backlog
 from ..broker.broker import Port
 from ..config import MB, SandboxConfig
 from ..processes import system
-from ..processes.template import Child, ForkServer
+from ..processes.template import ChildProcess, ForkServer
 from ..util.files import remove_tree
 from ..util.threads import in_thread
 from .backend import OnOutput
@@ -23,7 +23,7 @@ from .workspace.quota import EXIT_CPU, EXIT_DISK
 
 
 class WorkerLink:
-    def __init__(self, child: Child, folder: Path, config: SandboxConfig) -> None:
+    def __init__(self, child: ChildProcess, folder: Path, config: SandboxConfig) -> None:
         self.child = child
         self.folder = folder
         self._config = config

@@ -13,11 +13,11 @@ from hostbridge_protocol.errors import HostError
 from ...broker.broker import Port
 from ...config import MB, SandboxConfig
 from ...processes import confinement, recipes, system
-from ...processes.template import Template
+from ...processes.template import ForkTemplate
 from ...processes.watch import Watch
 from ...util import paths
 from ...util.threads import in_thread
-from ..backend import Guest, OnOutput, OnStep, Order, Site
+from ..backend import Guest, GuestSpec, OnOutput, OnStep, Prepared
 from ..link import WorkerLink
 from ..workspace.quota import exceeds
 
@@ -76,16 +76,16 @@ class _NativeGuest:
 class NativeBackend:
     def __init__(self, config: SandboxConfig) -> None:
         self._config = config
-        self._template = Template(recipes.NATIVE)
+        self._template = ForkTemplate(recipes.NATIVE)
         hidden = [str(paths.home()), str(paths.cache())]
         self._policy = confinement.Policy([], [], hidden, False, config.memory_mb, config.files.max_mb)
         self._watch = Watch(self._policy)
 
-    async def prepare(self, on_step: OnStep | None = None) -> Site:
-        return Site((await self._template.server()).folder, "")
+    async def prepare(self, on_step: OnStep | None = None) -> Prepared:
+        return Prepared((await self._template.server()).folder, "")
 
-    async def acquire(self, order: Order) -> Guest:
-        config, workspace = self._config, [order.workspace] if order.workspace else []
+    async def acquire(self, spec: GuestSpec) -> Guest:
+        config, workspace = self._config, [spec.workspace] if spec.workspace else []
         policy = self._policy._replace(write=list(map(str, workspace)))
 
         def setup(folder: Path) -> dict[str, Any]:

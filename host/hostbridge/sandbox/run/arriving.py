@@ -9,7 +9,7 @@ from hostbridge_protocol.envelopes import CellRef, Envelope
 from hostbridge_protocol.errors import HostError, describe
 
 from ...broker.broker import Broker
-from ...broker.table import Handler
+from ...broker.handler import Handler
 from ..backend import Guest, OnOutput
 
 IDLE_S = 600

@@ -15,7 +15,7 @@ from ...broker.broker import Broker, Journal
 from ...util import paths
 
 
-class Evidence:
+class RunLog:
     """The journal of a Run's broker. It passes every receipt on to the session's journal, if there is one."""
 
     def __init__(self, mode: str, attempt: str, outer: Journal | None, on_receipt: Callable[[], None]) -> None:

@@ -15,10 +15,10 @@ from ...util.clock import Clock
 from ..backend import Backend, OnOutput, OnStep
 from ..wasm.pool import Pool
 from .images import Images
-from .stages import Run, Terms
+from .stages import Run, RunSpec
 
 
-class Caller(NamedTuple):
+class Requester(NamedTuple):
     """Who starts a Run, and how they hear of its progress."""
 
     broker: Broker
@@ -42,9 +42,13 @@ class Sandboxes:
         )
 
     async def run(
-        self, request: Any, caller: Caller, rest_of_source: AsyncIterable[str] | None = None, sealing: bool = False
+        self,
+        request: Any,
+        caller: Requester,
+        rest_of_source: AsyncIterable[str] | None = None,
+        makes_image: bool = False,
     ) -> RunResponse:
-        terms = Terms(
+        spec = RunSpec(
             config=caller.config or self.config,
             caller=caller.broker,
             clock=caller.clock,
@@ -55,9 +59,9 @@ class Sandboxes:
             on_output=caller.on_output,
             on_step=caller.on_step,
             rest_of_source=rest_of_source,
-            sealing=sealing,
+            makes_image=makes_image,
         )
-        run = Run(terms)
+        run = Run(spec)
         self._runs[run] = ended = asyncio.get_running_loop().create_future()
         try:
             return await run.perform(request)
@@ -65,12 +69,12 @@ class Sandboxes:
             del self._runs[run]
             ended.set_result(None)
 
-    async def prepare(self, code: str, inputs: Any, caller: Caller) -> str:
+    async def prepare(self, code: str, inputs: Any, caller: Requester) -> str:
         """The name of the image that `code` leaves. Its Run has no grants and an empty workspace."""
         config = caller.config or self.config
         empty = config.workspace and config.workspace.model_copy(update={"source": None, "disposition": "discard"})
         bare = config.model_copy(update={"grants": [], "workspace": empty})
-        response = await self.run({"code": code, "inputs": inputs}, caller._replace(config=bare), sealing=True)
+        response = await self.run({"code": code, "inputs": inputs}, caller._replace(config=bare), makes_image=True)
         if error := response.error:
             raise HostError(f"the setup ended as {response.status}: {error.traceback or error.summary()}", error.code)
         return str(response.result)

@@ -20,11 +20,11 @@ from ...config import MB, SandboxConfig
 from ...processes.schemas import SchemaChecker
 from ...util.clock import Clock
 from ...util.threads import to_the_end
-from ..backend import Backend, Guest, OnOutput, OnStep, Order, Site
+from ..backend import Backend, Guest, GuestSpec, OnOutput, OnStep, Prepared
 from . import admission
 from .arriving import execute_arriving
 from .images import Images
-from .log import Evidence
+from .log import RunLog
 from .report import read_report
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ _STATUS: dict[str, Status] = {
 
 
 @dataclass
-class Terms:
+class RunSpec:
     """What the host lends a Run. Nothing in a request can add to it."""
 
     config: SandboxConfig
@@ -68,17 +68,17 @@ class Terms:
     on_output: OnOutput | None
     on_step: OnStep | None
     rest_of_source: AsyncIterable[str] | None
-    sealing: bool  # the Run is a setup, and its result is the name of the image that it leaves
+    makes_image: bool  # the Run is a setup, and its result is the name of the image that it leaves
 
 
 class Run:
-    def __init__(self, terms: Terms) -> None:
-        self._terms = terms
+    def __init__(self, spec: RunSpec) -> None:
+        self._spec = spec
         self._attempt = os.urandom(12).hex()
         self.response = RunResponse(run_id=f"run-{self._attempt}")
-        self._clock = Clock(terms.clock)
-        self._evidence = Evidence(terms.config.observation, self._attempt, terms.caller.journal, self._on_receipt)
-        limit = int(terms.config.max_output_mb * MB)
+        self._clock = Clock(spec.clock)
+        self._log = RunLog(spec.config.observation, self._attempt, spec.caller.journal, self._on_receipt)
+        limit = int(spec.config.max_output_mb * MB)
         self._streams: dict[str, tuple[HeadAndTail, list[str]]] = {
             name: (HeadAndTail(limit), []) for name in ("stdout", "stderr")
         }
@@ -98,13 +98,13 @@ class Run:
         holds_slot = False
         try:
             admitted = await self._admit(raw)
-            holds_slot = await self._terms.slots.acquire()
-            broker, site = await self._bind(admitted)
+            holds_slot = await self._spec.slots.acquire()
+            broker, prepared = await self._bind(admitted)
             guest = await self._start(admitted)
             report = await self._execute(guest, admitted, broker)
             await self._respond(report, admitted)
-            if self._terms.sealing and self.response.status == "ok":
-                await self._seal(guest, admitted, site)
+            if self._spec.makes_image and self.response.status == "ok":
+                await self._save_image(guest, admitted, prepared)
         except HostError as error:
             self._end(error)
         except OSError as error:
@@ -119,7 +119,7 @@ class Run:
                 await self._clean_up()
             finally:
                 if holds_slot:
-                    self._terms.slots.release()
+                    self._spec.slots.release()
         self.response.metrics.update(total_ms=_ms_since(began), calls=len(self.response.receipts))
         return self.response
 
@@ -137,86 +137,86 @@ class Run:
     # 1. Admission
 
     async def _admit(self, raw: Any) -> admission.Admitted:
-        terms = self._terms
-        request = admission.parse(admission.decode(raw, terms.config) if isinstance(raw, bytes) else raw)
+        spec = self._spec
+        request = admission.parse(admission.decode(raw, spec.config) if isinstance(raw, bytes) else raw)
         self.response.run_id = request.run_id or self.response.run_id
-        self._image = terms.images.find(request.image) if request.image else None
-        directions = {"mode": "part"} if terms.rest_of_source else self._ending()
-        admitted = await admission.admit(request, terms.config, terms.schemas, directions)
-        self._evidence.note("admitted", run_id=self.response.run_id)
+        self._image = spec.images.find(request.image) if request.image else None
+        directions = {"mode": "part"} if spec.rest_of_source else self._ending()
+        admitted = await admission.admit(request, spec.config, spec.schemas, directions)
+        self._log.note("admitted", run_id=self.response.run_id)
         return admitted
 
     # 2. Binding
 
-    async def _bind(self, admitted: admission.Admitted) -> tuple[Broker, Site]:
-        config, caller = self._terms.config, self._terms.caller
+    async def _bind(self, admitted: admission.Admitted) -> tuple[Broker, Prepared]:
+        config, caller = self._spec.config, self._spec.caller
         with self._clock.paused():  # a first Run builds the guest
-            site = await self._terms.backend(admitted.native).prepare(self._terms.on_step)
+            prepared = await self._spec.backend(admitted.native).prepare(self._spec.on_step)
         plan = caller.plan.narrow([*config.grants, "host.describe"], config.max_calls, _NEVER_GRANTED)
-        broker = caller.delegate(plan, self._evidence, caller.agent_id, self.response.run_id, self._clock)
+        broker = caller.delegate(plan, self._log, caller.agent_id, self.response.run_id, self._clock)
         self._broker = broker
         broker.cell = CellRef(self.response.run_id, admitted.request.code)
         self.response.plan_sha256 = broker.plan.sha256
         if config.workspace:
             from ..workspace.lease import Workspace
 
-            self._workspace = Workspace(config.workspace, site.scratch / f"workspace-{self._attempt}")
+            self._workspace = Workspace(config.workspace, prepared.scratch / f"workspace-{self._attempt}")
             self.response.workspace = self._workspace.report
             try:
                 await to_the_end(self._workspace.lease)
             except (OSError, ValueError, HostError) as error:
                 raise HostError(f"cannot copy the workspace's source: {error}", "workspace_failed") from None
-        self._evidence.note("bound", plan_sha256=broker.plan.sha256)
-        self._evidence.check()
-        return broker, site
+        self._log.note("bound", plan_sha256=broker.plan.sha256)
+        self._log.check()
+        return broker, prepared
 
     # 3. A fresh guest
 
     async def _start(self, admitted: admission.Admitted) -> Guest:
-        backend = self._terms.backend(admitted.native)
+        backend = self._spec.backend(admitted.native)
         self._guest = await backend.acquire(
-            Order(self._workspace.folder if self._workspace else None, self._image, self._terms.sealing)
+            GuestSpec(self._workspace.folder if self._workspace else None, self._image, self._spec.makes_image)
         )
-        self._evidence.note("started", **self._guest.evidence)
-        self._evidence.check()
+        self._log.note("started", **self._guest.evidence)
+        self._log.check()
         return self._guest
 
     # 4. Execution, with the broker serving the guest's calls
 
     async def _execute(self, guest: Guest, admitted: admission.Admitted, broker: Broker) -> Envelope:
-        seconds = self._terms.config.timeout_s
+        seconds = self._spec.config.timeout_s
         late = HostError(f"the Run took more than {seconds:g} s (sandbox.timeout_s)", "timeout")
         self._clock.start(seconds, partial(self.stop, late))
         self.response.started = True
         began = time.perf_counter()
         try:
-            if source := self._terms.rest_of_source:
-                room = admission.max_request_bytes(self._terms.config) - values.size(admitted.packed)
+            if source := self._spec.rest_of_source:
+                room = admission.max_request_bytes(self._spec.config) - values.size(admitted.packed)
                 return await execute_arriving(
                     guest, admitted.packed, source, self._ending(), room, broker, self._on_output
                 )
-            return await guest.execute(admitted.packed, broker, self._on_output, last=not self._terms.sealing)
+            return await guest.execute(admitted.packed, broker, self._on_output, last=not self._spec.makes_image)
         finally:
             self._clock.stop()
             self.response.metrics["guest_ms"] = _ms_since(began)
 
     def _ending(self) -> dict[str, Any]:
         """The host's own fields in the guest's last message."""
-        if self._terms.sealing:
+        if self._spec.makes_image:
             return {"mode": "setup"}
-        return {"mode": "program", "close_files": True} if self._terms.config.workspace else {"mode": "program"}
+        return {"mode": "program", "close_files": True} if self._spec.config.workspace else {"mode": "program"}
 
     def _on_output(self, name: str, text: str) -> None:
         keeper, head = self._streams[name]
         if text := keeper.feed(text):
             head.append(text)
-            if self._terms.on_output:
-                self._terms.on_output(name, text)
+            if self._spec.on_output:
+                self._spec.on_output(name, text)
 
     def _on_receipt(self) -> None:
-        if self._evidence.failure:
-            self.stop(self._evidence.failure)
-        elif len(self._evidence.receipts) > self._terms.config.max_calls + _EXTRA_RECEIPTS:
+        if self._log.failure:
+            self.stop(self._log.failure)
+        elif len(self._log.receipts) > self._spec.config.max_calls + _EXTRA_RECEIPTS:
             self.stop(HostError("the guest kept calling past sandbox.max_calls", "budget_exceeded"))
 
     # 5. Response
@@ -224,7 +224,7 @@ class Run:
     async def _respond(self, report: Envelope, admitted: admission.Admitted) -> None:
         result, error = read_report(report)
         schema = admitted.request.output_schema
-        if error is None and schema is not None and (problem := await self._terms.schemas.check_value(schema, result)):
+        if error is None and schema is not None and (problem := await self._spec.schemas.check_value(schema, result)):
             result, error = (
                 None,
                 RunError("invalid_result", f"the result does not fit output_schema: {problem}"),
@@ -233,17 +233,17 @@ class Run:
         self.response.status = "error" if error else "ok"
         sealed = self._broker is not None and self._broker.refusal is None
         self._responded = sealed and not (error and error.code == "invalid_response")
-        self._evidence.note("responded", status=self.response.status)
+        self._log.note("responded", status=self.response.status)
 
-    async def _seal(self, guest: Guest, admitted: admission.Admitted, site: Site) -> None:
-        file = site.scratch / f"image-{self._attempt}"
+    async def _save_image(self, guest: Guest, admitted: admission.Admitted, prepared: Prepared) -> None:
+        file = prepared.scratch / f"image-{self._attempt}"
         try:
             await guest.snapshot(file)
         except BaseException:
             file.unlink(missing_ok=True)
             raise
-        self.response.result = name = Images.name(site.artifact_sha256, admitted.packed)
-        self._terms.images.keep(name, file)
+        self.response.result = name = Images.name(prepared.artifact_sha256, admitted.packed)
+        self._spec.images.keep(name, file)
 
     # 6. Cleanup. It undoes nothing that a handler did, and its own failure is never hidden behind `ok`.
 
@@ -259,11 +259,11 @@ class Run:
                 response.effects = broker.effects
             try:
                 await self._close_guest()
-                self._evidence.note("closed", cleanup=response.cleanup)
+                self._log.note("closed", cleanup=response.cleanup)
                 await self._export()
             finally:  # even if the caller is cancelled just now
                 await self._release_workspace()
-                self._collect_evidence()
+                self._complete_response()
 
     async def _close_guest(self) -> None:
         if self._guest is None:
@@ -279,7 +279,7 @@ class Run:
         if workspace is None:
             return
         try:
-            if self._responded and response.status != "failed" and not self._evidence.failure:
+            if self._responded and response.status != "failed" and not self._log.failure:
                 manifest = await to_the_end(workspace.take_stock)
                 wanted = {
                     "export_on_success": response.status == "ok",
@@ -288,7 +288,7 @@ class Run:
                 }
                 if wanted[workspace.report.disposition]:
                     await to_the_end(partial(workspace.export, manifest, self._attempt))
-                    self._evidence.note("published", capsule_sha256=workspace.report.capsule_sha256)
+                    self._log.note("published", capsule_sha256=workspace.report.capsule_sha256)
         except HostError as error:
             self._end(error)
         except (OSError, ValueError) as error:
@@ -301,14 +301,14 @@ class Run:
         except HostError as error:
             self._end(error)
 
-    def _collect_evidence(self) -> None:
-        response, evidence = self.response, self._evidence
+    def _complete_response(self) -> None:
+        response, evidence = self.response, self._log
         for name, (keeper, head) in self._streams.items():
             tail = keeper.tail()
             setattr(response, name, "".join(head) + tail)
             response.truncated |= keeper.truncated
-            if tail and self._terms.on_output:
-                self._terms.on_output(name, tail)
+            if tail and self._spec.on_output:
+                self._spec.on_output(name, tail)
         response.receipts = evidence.receipts
         if response.execution_ref and response.execution_ref["backend"] == "native":
             response.execution_ref["lease_released"] = not (self._workspace and self._workspace.folder.exists())

@@ -16,8 +16,8 @@ from hostbridge_protocol.errors import HostError
 from ...broker.broker import Port
 from ...config import MB, SandboxConfig
 from ...processes import recipes
-from ...processes.template import Template
-from ..backend import Guest, OnOutput, OnStep, Order, Site
+from ...processes.template import ForkTemplate
+from ..backend import Guest, GuestSpec, OnOutput, OnStep, Prepared
 from ..link import WorkerLink
 
 _CORES = os.cpu_count() or 1
@@ -30,17 +30,17 @@ _RENEWAL_S = 0.004
 
 
 class _PooledGuest:
-    def __init__(self, pool: "Pool", link: WorkerLink, order: Order, artifact_sha256: str) -> None:
+    def __init__(self, pool: "Pool", link: WorkerLink, spec: GuestSpec, artifact_sha256: str) -> None:
         self.evidence = {"backend": "wasmtime", "worker_pid": link.child.pid, "artifact_sha256": artifact_sha256}
         self.snapshot = link.snapshot
         self._pool = pool
         self._link = link
-        self._order = order
+        self._spec = spec
         self._replaced = False
-        self._turn = asyncio.get_running_loop().call_later(_SHORT_RUN_S, self._end_turn) if _reusable(order) else None
+        self._turn = asyncio.get_running_loop().call_later(_SHORT_RUN_S, self._end_turn) if _reusable(spec) else None
 
     async def execute(self, request: values.Packed, port: Port, on_output: OnOutput, last: bool) -> Envelope:
-        replace = last and _reusable(self._order)
+        replace = last and _reusable(self._spec)
         data = await self._link.execute(request, port, on_output, packets.REPLACE if replace else packets.KEEP)
         self._replaced = replace
         return data
@@ -49,7 +49,7 @@ class _PooledGuest:
         self._end_turn()
         if self._replaced:
             self._link.detach()
-            self._pool.take_back(self._link, self._order)
+            self._pool.take_back(self._link, self._spec)
         else:
             await self._link.end()
 
@@ -62,7 +62,7 @@ class _PooledGuest:
 
 class Pool:
     def __init__(self, config: SandboxConfig) -> None:
-        self.template = Template(recipes.guests(config.packages))
+        self.template = ForkTemplate(recipes.guests(config.packages))
         self.turns = asyncio.Semaphore(_MOST_IDLE)
         self._config = config
         self._idle: dict[Path | None, collections.deque[WorkerLink]] = collections.defaultdict(collections.deque)
@@ -70,17 +70,17 @@ class Pool:
         self._runs = 0
         self._last_back = 0.0
 
-    async def prepare(self, on_step: OnStep | None = None) -> Site:
+    async def prepare(self, on_step: OnStep | None = None) -> Prepared:
         server = await self.template.server(on_step)
-        return Site(server.folder, server.ready.result()["artifact_sha256"])
+        return Prepared(server.folder, server.ready.result()["artifact_sha256"])
 
-    async def acquire(self, order: Order) -> Guest:
+    async def acquire(self, spec: GuestSpec) -> Guest:
         sha256 = (await self.prepare()).artifact_sha256
-        if not _reusable(order):
-            return _PooledGuest(self, await self._fork(order), order, sha256)
+        if not _reusable(spec):
+            return _PooledGuest(self, await self._fork(spec), spec, sha256)
         await self.turns.acquire()
         try:
-            idle = self._idle[order.image]
+            idle = self._idle[spec.image]
             while idle and idle[0].child.stream.closed:
                 self._in_background(idle.popleft().end())
             # The last used has the warmest caches, if it has had time to make its next guest; else the
@@ -90,20 +90,20 @@ class Pool:
                 if time.monotonic() - self._last_back > _RENEWAL_S and idle and not idle[-1].child.stream.closed
                 else idle.popleft
             )
-            return _PooledGuest(self, take() if idle else await self._fork(order), order, sha256)
+            return _PooledGuest(self, take() if idle else await self._fork(spec), spec, sha256)
         except BaseException:
             self.turns.release()
             raise
 
-    def take_back(self, link: WorkerLink, order: Order) -> None:
-        idle = self._idle[order.image]
+    def take_back(self, link: WorkerLink, spec: GuestSpec) -> None:
+        idle = self._idle[spec.image]
         idle.append(link)
         self._runs, self._last_back = self._runs + 1, time.monotonic()
         if len(idle) > _MOST_IDLE:
             self._in_background(idle.pop().end())
         elif len(idle) < _READY and self._runs > 1 and not self._chores:  # a single Run needs no spare
-            self._in_background(self._add_spare(order))
-        if order.image or len(self._idle) > 1:
+            self._in_background(self._add_spare(spec))
+        if spec.image or len(self._idle) > 1:
             self._drop_released_images()
 
     async def close(self) -> None:
@@ -113,26 +113,26 @@ class Pool:
             while idle:
                 idle.pop().child.release()
 
-    async def _fork(self, order: Order) -> WorkerLink:
+    async def _fork(self, spec: GuestSpec) -> WorkerLink:
         config = self._config
 
         def setup(folder: Path) -> dict[str, Any]:
-            workspace = {"/workspace": str(order.workspace)} if order.workspace else {}
+            workspace = {"/workspace": str(spec.workspace)} if spec.workspace else {}
             return {
                 "folders": {"/tmp": str(folder / "tmp"), **workspace},
-                "image": order.image and str(order.image),
-                "sealing": order.sealing,
+                "image": spec.image and str(spec.image),
+                "makes_image": spec.makes_image,
                 "memory_bytes": config.memory_mb * MB,
                 "max_bytes": int(config.files.max_mb * MB),
                 "max_files": config.files.max_files,
-                "cpu_s": (order.cell_s or config.timeout_s) * 1.25 + 0.5,
+                "cpu_s": (spec.cell_s or config.timeout_s) * 1.25 + 0.5,
             }
 
         return await WorkerLink.fork(await self.template.server(), config, setup)
 
-    async def _add_spare(self, order: Order) -> None:
-        link = await self._fork(order)
-        self._idle[order.image].append(link)
+    async def _add_spare(self, spec: GuestSpec) -> None:
+        link = await self._fork(spec)
+        self._idle[spec.image].append(link)
 
     def _drop_released_images(self) -> None:
         for image in [image for image in self._idle if image and not image.exists()]:
@@ -149,6 +149,6 @@ class Pool:
         task.add_done_callback(self._chores.discard)
 
 
-def _reusable(order: Order) -> bool:
+def _reusable(spec: GuestSpec) -> bool:
     """Whether the worker can go on to host another guest."""
-    return order.workspace is None and order.cell_s is None and not order.sealing
+    return spec.workspace is None and spec.cell_s is None and not spec.makes_image

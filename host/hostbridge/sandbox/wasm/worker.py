@@ -71,7 +71,7 @@ class Worker:
         guest = Instance(self._machine, self._setup["memory_bytes"], self._folders)
         if image := self._setup["image"]:
             guest.take_on(image)
-        elif self._setup["sealing"]:
+        elif self._setup["makes_image"]:
             guest.align()
         guest.warm("/workspace" if "/workspace" in self._folders else "/tmp")
         if not image and not self._has_packet(0):
