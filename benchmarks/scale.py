@@ -92,7 +92,7 @@ async def growth():
         database = Database()
         for _ in range(count):
             async with Session(model=ScriptedModel(["Done."]), agents={"runtime": "sandbox"}, kernel=False) as session:
-                session._host.recorder.seconds(0)
+                await session.sandbox.run("await host.describe()")
         return lambda: History(database).sessions(50)
 
     await tenfold("Workspace files", 500, files)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from hostbridge.models.base import ModelError
+from hostbridge import ModelError
 from hostbridge.testing import Code, ScriptedModel
 
 ROOT = Path(__file__).parents[1]
@@ -39,6 +39,16 @@ async def failure(session, statement):
     caught = await value(session, CATCH.format(statement))
     assert caught != "no error"
     return caught
+
+
+async def stored(session, read):
+    """What `read` finds in the store of an open session, given its History."""
+    return await session._host.store.read(read)
+
+
+async def capabilities(session):
+    """The type of each request that the session has served."""
+    return await stored(session, lambda history: [row.receipt.capability for row in history.receipts(session.id)])
 
 
 async def until(condition, seconds=30):

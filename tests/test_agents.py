@@ -9,7 +9,7 @@ from pydantic import BaseModel
 import tools
 from hostbridge import HostError
 from hostbridge.testing import Code, ScriptedModel
-from support import descendants, failure, obedient, until, value
+from support import capabilities, descendants, failure, obedient, stored, until, value
 
 pytestmark = pytest.mark.usefixtures("guest")
 both_runtimes = pytest.mark.parametrize("runtime", ["kernel", "sandbox"])
@@ -82,9 +82,8 @@ async def test_one_copy_of_a_large_context_serves_many_children(open_tree):
     session = await open_tree("sandbox")
     code = "import asyncio; text = 'x' * 5_000_000\nasks = [rlm.ask('finish(len(context))', context=text) for _ in range(4)]"
     assert await value(session, f"{code}\nawait asyncio.gather(*asks)") == [5_000_000] * 4
-    history = session._host.history
-    assert sum(receipt["capability"] == "context.put" for receipt in history.receipts(session.id)) == 2  # pieces
-    assert len(list((session._host.recorder.folder / "contexts").iterdir())) == 1
+    assert (await capabilities(session)).count("context.put") == 2  # pieces
+    assert len(list((session._host.store.folder / "contexts").iterdir())) == 1
 
 
 async def test_two_hundred_megabytes_arrive_exact(shared_tree):
@@ -198,9 +197,9 @@ async def test_children_that_outlast_their_parent_are_cancelled_on_the_record(op
         )
         == 1
     )
-    child = session._host.history.agents(session.id)[-1]
-    assert (child["status"], child["usage"]["calls"]) == ("cancelled", 1)
-    assert "its parent finished first" in child["error"]["message"]
+    child = (await stored(session, lambda history: history.agents(session.id)))[-1]
+    assert (child.status, child.usage.calls) == ("cancelled", 1)
+    assert "its parent finished first" in child.error.message
 
 
 @both_runtimes

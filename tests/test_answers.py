@@ -7,7 +7,7 @@ import pytest
 from pydantic import BaseModel, field_validator
 
 from hostbridge import HostError
-from hostbridge.models.base import Message, Reply, ToolCall
+from hostbridge.records.messages import Message, Reply, ToolCall
 from hostbridge.testing import Code, ScriptedModel
 from support import cli, failure, obedient, value
 
@@ -163,6 +163,23 @@ async def test_names_that_a_cell_rebinds_are_restored_and_the_model_is_told(ask,
     cells = ["import rlm\nfinish, host, context = 1, 2, 3", "await host.describe(); finish([context, context_])"]
     assert await ask(list(map(Code, cells)), runtime=runtime) == ["a b c", 3]
     assert [line.split("`")[1] for line in ask.told[0].splitlines()] == ["host", "finish", "context"]
+
+
+@both_runtimes
+async def test_a_context_that_a_cell_converts_stays_converted(ask, runtime):
+    cells = ["context = context.split()", "finish([len(context), original_context])"]
+    assert await ask(list(map(Code, cells)), runtime=runtime) == [3, "a b c"]
+
+
+async def test_a_model_that_repeats_an_unusable_reply_fails_early_with_its_words(ask):
+    with pytest.raises(HostError, match="4 times in a row its reply was: 'I cannot help"):
+        await ask(["I cannot help with that."] * 30, LARGE)
+    assert ask.session.usage.calls == 4
+
+
+async def test_files_in_a_dict_are_read_for_the_agent(ask, tmp_path):
+    (tmp_path / "a.txt").write_text("one")
+    assert await ask([Code("finish(context)")], {"a": tmp_path / "a.txt", "n": 1}) == {"a": "one", "n": 1}
 
 
 async def test_a_cell_that_types_the_data_again_does_not_answer_from_its_own_copy(ask):

@@ -81,7 +81,7 @@ async def test_files_processes_and_sockets_outside_are_denied(shared_tree, tmp_p
     host = shared_tree._host
     attempts = outside(tmp_path / "file") | listeners
     attempts |= {
-        "the store": f"open({str(host.recorder.database.path)!r})",
+        "the store": f"open({str(host.store.path)!r})",
         "the configuration": f"open({os.environ['HOSTBRIDGE_CONFIG']!r})",
         "the guest cache": f"os.listdir({os.environ['HOSTBRIDGE_CACHE']!r})",
         "its own socket files": "os.remove(glob.glob('../ipc/k-*')[0])",

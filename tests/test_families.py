@@ -8,7 +8,7 @@ import pytest
 from hostbridge import HostError, Session
 from hostbridge.testing import Code, ScriptedModel
 from model_server import Refuse, Say
-from support import cli, failure, obedient, value
+from support import cli, failure, obedient, stored, value
 
 ALL_OFF = dict.fromkeys(("goals", "compact", "messages", "observe"), False)
 
@@ -17,6 +17,11 @@ def in_turn(*replies, reflections=()):
     """Gives its replies one after another, however the conversation is cut; plain calls get `reflections`."""
     replies, reflections = list(replies), list(reflections)
     return ScriptedModel(lambda prompt: (replies if prompt.with_tool else reflections).pop(0))
+
+
+async def reply_of(model, prompt):
+    message = (await model.complete(prompt, None)).message
+    return Code(json.loads(message.calls[0].arguments)["code"]) if message.calls else message.text
 
 
 def told(model):
@@ -87,19 +92,26 @@ async def test_a_goal_holds_off_while_children_work(open_session):
 async def test_compaction_keeps_variables_goal_and_children_and_the_store_keeps_the_transcript(open_session):
     model = in_turn(
         Code(
-            "kept = 7; await host.goal.create(objective='Stay'); print('noise', await host.compact.run(instructions='Be brief'))"
+            "kept = 7; await rlm.run('child', name='kid'); await host.goal.create(objective='Stay'); print('noise', await host.compact.run(instructions='Be brief'))"
         ),
-        Code("await host.goal.complete(); finish([kept, await host.compact.status()])"),
+        Code(
+            "await host.goal.complete(); (kid,) = await rlm.list_subagents(); finish([kept, await kid.result(), await host.compact.status()])"
+        ),
         reflections=["We set kept."],
     )
-    session = await open_session(model=model, kernel=False)
-    kept, status = await session.ask("The task.")
+    with_child = ScriptedModel(
+        lambda prompt: "Mine." if prompt.messages[0].text == "child" else reply_of(model, prompt)
+    )
+    session = await open_session(model=with_child, kernel=False)
+    kept, childs_answer, status = await session.ask("The task.")
+    assert childs_answer == "Mine."
     assert (kept, status["compactions"], status["scheduled"]) == (7, 1, False)
     assert "Be brief" in told(model)[1]
     (summary,) = model.prompts[2].messages
     assert ("The task." in summary.text, "We set kept." in summary.text, "noise" in summary.text) == (True, True, False)
-    assert "Your goal: Stay" in model.prompts[2].system
-    assert any("noise" in message.text for message in session._host.history.messages(session.roots[0].id))
+    assert "Your goal: Stay" in summary.text
+    transcript = await stored(session, lambda history: history.messages(session.roots[0].id))
+    assert "noise" in "".join(message.text for message in transcript)
 
 
 async def test_compaction_starts_by_itself_near_the_context_limit(open_session):
@@ -131,24 +143,27 @@ async def test_notes_enter_later_prompts_and_can_be_rolled_back(open_session):
     assert (await session.ask("First."))["scheduled"]
     await session.ask("Second.")
     await session.ask("Third.")
-    assert "Lesson one." in model.prompts[2].system
-    assert "Lesson two." in model.prompts[4].system
+    assert "Lesson one." in told(model)[2]
+    assert "Lesson two." in told(model)[4]
     notes = (await value(session, "await host.refine.rollback(version=2)"))["notes"]
     assert [(note["text"], note["rolled_back"]) for note in notes] == [("Lesson one.", False), ("Lesson two.", True)]
     await session.ask("Fourth.")
-    assert model.prompts[5].system.endswith("Lesson one.")
+    assert told(model)[5].endswith("Lesson one.")
 
 
 @pytest.mark.parametrize("approved", [True, False])
 async def test_global_notes_need_a_person_who_has_seen_them(open_session, approved):
+    asked = []
+
     async def approver(request):
-        assert request.arguments == {"global": True, "notes": "For everyone."}
+        asked.append(request.arguments)
         return approved
 
     model = in_turn(Code("await host.refine.run(global_=True); finish(1)"), "Later.", reflections=["For everyone."])
     for _ in range(2):
         await (await open_session(approver=approver, model=model, features={"refine": True}, kernel=False)).ask("Go.")
-    assert ("For everyone." in model.prompts[-1].system) == approved
+    assert ("For everyone." in told(model)[-1]) == approved
+    assert asked == [{"global": True, "notes": "For everyone."}]
     if approved:
         assert (await cli("notes", "rollback", "1"))[0] == 0
         assert json.loads((await cli("notes", "list", "--json"))[1])[0]["rolled_back"]

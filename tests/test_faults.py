@@ -148,7 +148,7 @@ import asyncio, contextlib, os, subprocess, sys
 sys.path.insert(0, {str(Path(__file__).parent)!r})
 import tools
 from hostbridge import Session
-from support import failure, obedient, value
+from support import failure, obedient, stored, value
 os.mkdir("disk")
 subprocess.run("mount -t tmpfs -o size=8m tmpfs disk".split(), check=True)
 os.environ["HOSTBRIDGE_HOME"] = "disk"
@@ -164,7 +164,7 @@ async def main():
         os.remove("disk/filler")
         await value(session, "await host.slow.write(0, 'after')")
         print([event[8:] for event in tools.seen if event.startswith("started")], (await session.sandbox.run("42")).status)
-        print([receipt["outcome"] for receipt in session._host.history.receipts(session.id) if "." in receipt["capability"][4:5]])
+        print([row.receipt.outcome for row in await stored(session, lambda history: list(history.receipts(session.id))) if "." in row.receipt.capability[4:5]])
 asyncio.run(main())
 """
     lines = await in_a_mount_namespace(script, tmp_path)
@@ -289,4 +289,4 @@ async def test_a_store_of_format_version_1_opens_whole_and_resumes(tmp_path, mon
     async with Session(resume="last", model=model) as session:
         assert await session.resume() == ["the context", "Finish the job"]
         assert (await value(session, "await host.agent_message.receive()"))["messages"][0]["message"] == "unread"
-    assert "A lesson." in model.prompts[0].system
+    assert "A lesson." in "".join(message.text for message in model.prompts[0].messages)

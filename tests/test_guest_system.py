@@ -110,3 +110,9 @@ for module in modules:
 async def test_the_source_of_a_library_function_is_its_own(sandbox, name):
     source = await result_of(sandbox, f"import heapq, inspect, json, os; inspect.getsource({name})")
     assert source.split()[1].startswith(name.rpartition(".")[2] + "(")
+
+
+async def test_a_tar_archive_can_be_unpacked(sandbox):
+    code = "import os, shutil\nos.mkdir('in'); open('in/a', 'w').write('x')\n"
+    code += "shutil.unpack_archive(shutil.make_archive('z', 'gztar', 'in'), 'out'); open('out/a').read()"
+    assert await result_of(sandbox, code) == "x"

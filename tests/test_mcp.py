@@ -98,7 +98,7 @@ async def test_oauth_logs_in_refreshes_and_is_remembered(open_session, url):
     login = await value(session, "await host.mcp.begin_login(server='web')")
     async with httpx2.AsyncClient(follow_redirects=True) as browser:
         assert "go back to hostbridge" in (await browser.get(login["url"])).text
-    await until(lambda: "mcp.web.add_up" in session._host.table)
+    await until(lambda: "mcp.web.add_up" in session._host.table.plan.handlers)
     assert (await value(session, "await host.mcp.web.credentials()"))["token"] == "[redacted]"
     assert await value(session, "await host.mcp.web.expire_tokens()") == 1
     assert await value(session, "await host.mcp.web.add_up(a=1)") == 2

@@ -15,7 +15,7 @@ import pytest
 import ray_cluster
 import tools
 from hostbridge import Capsule, Session
-from support import obedient, spawn, until, value
+from support import capabilities, obedient, spawn, until, value
 
 RAY = os.environ.get("HOSTBRIDGE_TEST_RAY")
 on_ray = pytest.mark.skipif(not RAY, reason="runs inside the test's own Ray cluster")
@@ -107,12 +107,12 @@ async def test_a_kernel_is_confined(placed):
 
 @on_ray
 async def test_the_artifact_and_a_context_travel_once_per_node(placed):
-    def reads():
-        return sum(one["capability"] == "context.read" for one in placed._host.history.receipts(placed.id))
+    async def reads():
+        return (await capabilities(placed)).count("context.read")
 
-    before = reads()
+    before = await reads()
     assert await value(placed, "await rlm.map('finish(len(context))', ['y' * 6_000_000] * 8)") == [6_000_000] * 8
-    assert reads() - before == 2 * 2  # two pieces, to two nodes
+    assert await reads() - before == 2 * 2  # two pieces, to two nodes
     caches = [list(Path(os.environ["HOSTBRIDGE_TEST_NODES"], f"cache{n}").iterdir()) for n in range(2)]
     assert [len(entries) for entries in caches] == [1, 1]  # a build would have left its lock
 

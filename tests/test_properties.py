@@ -2,7 +2,10 @@
 
 import asyncio
 import contextlib
+import dataclasses
+import fnmatch
 import io
+import itertools
 import json
 import tempfile
 from pathlib import Path
@@ -16,12 +19,15 @@ import tools
 from hostbridge import Capsule, HostError, handler
 from hostbridge.broker.approval import Approvals
 from hostbridge.broker.broker import Broker
-from hostbridge.broker.handler import build_table
+from hostbridge.broker.caller import Caller
+from hostbridge.broker.handler import collect
 from hostbridge.broker.plan import Plan
+from hostbridge.broker.table import Table
 from hostbridge.cluster import archives as parcels
 from hostbridge.config import BudgetConfig, SandboxConfig, WorkspaceConfig
-from hostbridge.models.base import Usage
 from hostbridge.models.ledger import Ledger
+from hostbridge.records.events import CallSettled, Events
+from hostbridge.records.usage import Usage
 from hostbridge.sandbox.run import admission
 from hostbridge.sandbox.run.report import read_report
 from hostbridge.sandbox.workspace.capsule import CapsuleError
@@ -131,17 +137,28 @@ def test_a_capsule_round_trips_and_damage_never_gives_wrong_content(files, place
         assert {name: capsule.read(name) for name in capsule.files} == files
 
 
-TABLE = build_table([tools])
+TABLE = {
+    name: dataclasses.replace(entry, audience=audience)
+    for (name, entry), audience in zip(collect([tools]).items(), itertools.cycle(["anyone", "cells", "top", "person"]))
+}
+CALLERS = [
+    (Caller("person"), {"anyone", "cells", "top", "person"}),
+    (Caller("agent"), {"anyone", "cells", "top"}),
+    (Caller("agent", depth=1), {"anyone", "cells"}),
+    (Caller("run"), {"anyone", "top"}),
+    (Caller("run", depth=1), {"anyone"}),
+]
 GRANTS = st.lists(st.sampled_from([*TABLE, "*", "slow.*", "*.read", "missing"]), max_size=4)
 
 
-@given(st.lists(st.tuples(GRANTS, st.none() | st.integers(0, 9), GRANTS), max_size=4))
-def test_a_plan_only_ever_narrows(steps):
+@given(st.lists(st.tuples(GRANTS, st.none() | st.integers(0, 9), st.sampled_from(CALLERS)), max_size=4))
+def test_a_plan_narrows_to_exactly_what_is_granted_and_meant_for_the_caller(steps):
     plan = Plan(TABLE)
-    for step in steps:
-        narrower = plan.narrow(*step)
-        assert narrower.handlers.keys() <= plan.handlers.keys()
-        assert plan.max_calls is None or narrower.max_calls <= plan.max_calls
+    for grants, max_calls, (caller, audiences) in steps:
+        narrower = plan.narrow(grants, max_calls, caller.audiences)
+        named = {name for grant in grants for name in fnmatch.filter(plan.handlers, grant)}
+        assert narrower.handlers.keys() == {name for name in named if TABLE[name].audience in audiences}
+        assert narrower.max_calls == min({plan.max_calls, max_calls} - {None}, default=None)
         assert (narrower.sha256 == plan.sha256) == (
             (narrower.handlers, narrower.max_calls) == (plan.handlers, plan.max_calls)
         )
@@ -168,15 +185,10 @@ def test_in_any_order_of_events_a_receipt_tells_the_truth(events):
             ran.append(bool(receipts))
             await release.wait()
 
-        class Journal:
-            def dispatching(self, *_):
-                return asyncio.sleep(0)
-
-            def settled(self, broker, receipt):
-                receipts.append(receipt)
-
-        table = build_table([write], check=False)
-        broker = Broker(table, Plan(table), Approvals(lambda request: asyncio.shield(answer)), Journal())
+        stream = Events()
+        stream.listen(CallSettled, lambda event: receipts.append(event.receipt))
+        table, approvals = Table(collect([write], check=False)), Approvals(lambda request: asyncio.shield(answer))
+        broker = Broker(table, approvals, events=stream, commit=lambda: asyncio.sleep(0))
         broker.submit("1", {"type": "write"}, lambda *_: None)
         for event in events:
             if event in ("yes", "no") and not answer.done():
@@ -205,10 +217,14 @@ def test_in_any_order_of_events_a_receipt_tells_the_truth(events):
 def test_no_order_of_calls_overdraws_the_ledger(calls, tokens, wanted):
     async def play():
         ledger, spent = Ledger(BudgetConfig(calls=calls, tokens=tokens, usd=tokens / 2000)), []
+        refused = []
 
         async def call(inputs, share, turns):
-            with contextlib.suppress(HostError):
+            try:
                 reservation = await ledger.reserve(inputs, 200, lambda i, o: (i + o) / 1024)
+            except HostError:
+                refused.append(inputs)
+            else:
                 for _ in range(turns):
                     await asyncio.sleep(0)
                 outputs = int(reservation.max_tokens * share)
@@ -218,8 +234,11 @@ def test_no_order_of_calls_overdraws_the_ledger(calls, tokens, wanted):
         await asyncio.wait_for(asyncio.gather(*(call(*one) for one in wanted)), 10)
         usage = ledger.usage
         assert usage == sum(spent, Usage())
-        assert (usage.calls <= calls, usage.tokens <= tokens, usage.usd + usage.unconfirmed_usd <= tokens / 2000) == (
-            True,
-        ) * 3
+        usd = usage.usd + usage.unconfirmed_usd
+        assert usage.calls <= calls
+        assert usage.tokens <= tokens
+        assert usd <= tokens / 2000
+        for inputs in refused:  # only a call that could not fit even now, with the shortest of replies
+            assert usage.calls == calls or usd + (inputs + 16) / 1024 > tokens / 2000
 
     asyncio.run(play())

@@ -4,9 +4,10 @@ import json
 
 import pytest
 
-from hostbridge.models.base import Message, ModelError, Prompt
+from hostbridge.models.base import ModelError
 from hostbridge.models.cleaning import clean_reply
 from hostbridge.models.provider import ProviderModel
+from hostbridge.records.messages import Message, Prompt
 from model_server import OLLAMA, Dialect, Limits, Refuse, Say
 
 ANTHROPIC, RESPONSES, CHAT = "anthropic:scripted", "openai:gpt-6-sol", "openai-chat:scripted"

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hostbridge.models.base import Message, Prompt, Reply
 from hostbridge.models.cleaning import clean_reply
+from hostbridge.records.messages import Message, Prompt, Reply
 from hostbridge.testing import ScriptedModel
 from support import value
 

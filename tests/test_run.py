@@ -80,7 +80,9 @@ async def test_a_schema_fetches_nothing(sandbox):
     ("schema", "code"), [(BOMB, "1"), ({"pattern": r"^(a+)+\1$"}, "'a' * 60 + 'b'"), ({"not": {"$ref": "#"}}, "1")]
 )
 async def test_a_schema_cannot_spin_or_crash_the_host(sandbox, schema, code):
-    await asyncio.wait_for(sandbox.run(code, output_schema=schema), 60)
+    response = await asyncio.wait_for(sandbox.run(code, output_schema=schema), 60)
+    assert response.result is None
+    assert response.error.code in ("invalid_schema", "invalid_result")
     assert (await sandbox.run("1", output_schema={"type": "integer"})).status == "ok"
 
 

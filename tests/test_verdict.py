@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hostbridge.agents.verdict import Answer, AskAgain, Run, Situation, judge
-from hostbridge.models.base import Message
+from hostbridge.records.messages import Message
 
 F = "```"
 CODE = "finish(len(context))"
@@ -143,6 +143,10 @@ def test_an_ordinary_answer_is_taken_at_once(reply, situation):
         "Let me look at the data first.",
         "The file is a CSV. Now I'll parse it with pandas.",
         "Okay, first I need to check context.keys()...",
+        "Great, let me count the rows.",
+        "I see the header, so I'll count the rows next.",
+        "The file has a header. Next step: counting the rows.",
+        "Counting the rows now, one moment please...",
         "Here is the code:",
         "I would call finish(3) now.",
         f"{F}bash\nwc -l data.txt\n{F}",

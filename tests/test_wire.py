@@ -15,8 +15,8 @@ import tools
 from hostbridge.broker import backlog
 from hostbridge.broker.approval import Approvals
 from hostbridge.broker.broker import Broker
-from hostbridge.broker.handler import build_table
-from hostbridge.broker.plan import Plan
+from hostbridge.broker.handler import collect
+from hostbridge.broker.table import Table
 from hostbridge.kernels.bridge import Bridge
 from support import until
 
@@ -136,9 +136,9 @@ async def rogue(short_tmp):
         "key": "k",
         "signature_scheme": "hmac-sha256",
     }
-    table = build_table([tools])
+    table = collect([tools])
     ended = []
-    bridge = Bridge(info, Broker(table, Plan(table), Approvals(), None), {}, ended.append)
+    bridge = Bridge(info, Broker(Table(table), Approvals()), {}, ended.append)
     identity, *_ = await socket.recv_multipart()
     signer = JupyterSession(key=b"k")
 

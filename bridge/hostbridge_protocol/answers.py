@@ -1,5 +1,6 @@
 """Typed answers and batches, as both `rlm` and the host's own API present them."""
 
+import types
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -22,7 +23,12 @@ def plain_value(value: Any) -> Any:
 
 def json_schema(output_schema: Any) -> Any:
     """`output_schema` is a JSON Schema or a pydantic model; this is always the former."""
-    return output_schema.model_json_schema() if hasattr(output_schema, "model_json_schema") else output_schema
+    if hasattr(output_schema, "model_json_schema"):
+        return output_schema.model_json_schema()
+    if isinstance(output_schema, type | types.GenericAlias):
+        hint = 'a JSON Schema such as {"type": "integer"}, or a pydantic model such as RootModel[list[Item]]'
+        raise TypeError(f"output_schema cannot be {output_schema!r}; pass {hint}")
+    return output_schema
 
 
 def is_model(output_schema: Any) -> bool:

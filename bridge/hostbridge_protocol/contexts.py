@@ -2,7 +2,7 @@
 
 import codecs
 import pickle
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,6 +12,7 @@ from .text import without_surrogates
 
 Kind = Literal["text", "bytes", "json", "dataframe"]
 PIECE = 4 << 20
+UNKNOWN = "this session has no context with that handle"
 
 
 def from_file(data: bytes, name: object) -> str | bytes:
@@ -25,10 +26,16 @@ def from_file(data: bytes, name: object) -> str | bytes:
         raise ValueError(f"{name} is not UTF-8 text; save it as UTF-8, or pass its bytes or decoded text") from None
 
 
+def with_files_read(value: Any) -> Any:
+    """A Path, or a dict that holds some, with the content in place of each."""
+    if isinstance(value, dict) and any(isinstance(item, Path) for item in value.values()):
+        return {key: with_files_read(item) if isinstance(item, Path) else item for key, item in value.items()}
+    return from_file(value.read_bytes(), value) if isinstance(value, Path) else value
+
+
 def pieces(value: Any) -> Iterator[dict[str, Any]]:
     """The payloads of `context.put`. In pieces, no process holds a second copy of a large text."""
-    if isinstance(value, Path):
-        value = from_file(value.read_bytes(), value)
+    value = with_files_read(value)
     kind, whole = _encode(value)
     shown = previews.of(value, len(whole))
     facts = {
@@ -41,6 +48,14 @@ def pieces(value: Any) -> Iterator[dict[str, Any]]:
         part = whole[at : at + PIECE]
         data = part.encode("utf-8", "surrogatepass") if isinstance(part, str) else part
         yield {**facts, "data": data, "more": at + PIECE < len(whole)}
+
+
+async def upload(request: Callable[[str, dict[str, Any]], Awaitable[Any]], value: Any) -> str:
+    """Send a context with `context.put`, and return its handle."""
+    name = None
+    for piece in pieces(value):
+        name = await request("context.put", {**piece, "upload": name})
+    return str(name)
 
 
 def _encode(value: Any) -> tuple[Kind, str | bytes]:

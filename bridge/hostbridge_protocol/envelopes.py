@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from .errors import HostError
+from .errors import ForeignCode, HostError
 
 VERSION = 1
 TARGET = "host.request"
@@ -67,5 +67,5 @@ def outcome(reply: Envelope) -> Any:
     if status == "error":
         # A host that says nothing of effects has proved nothing about them.
         effects = reply.get("effects", "ambiguous")
-        return HostError(str(reply.get("error")), str(reply.get("code", "handler_error")), effects)
+        return HostError(str(reply.get("error")), ForeignCode(str(reply.get("code", "handler_error"))), effects)
     return HostError(f"the host replied with the unknown status {status!r}", "protocol_error", "ambiguous")

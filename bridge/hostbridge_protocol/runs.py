@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from .errors import Effects
+from .errors import Code, Effects
 
+RuntimeName = Literal["kernel", "sandbox"]
 Status = Literal["ok", "error", "rejected", "unsupported", "timeout", "cancelled", "failed"]
 
 
@@ -23,7 +24,7 @@ class Receipt:
 
 @dataclass
 class RunError:
-    code: str
+    code: Code
     message: str
     type: str | None = None
     traceback: str | None = None

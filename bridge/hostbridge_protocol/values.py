@@ -12,6 +12,12 @@ from .errors import HostError
 MAX_DEPTH = 200
 MAX_MESSAGE_BYTES = 1 << 30
 _MAX_INT = 10**4300
+_HINTS = {
+    **dict.fromkeys(("date", "datetime", "time", "Timestamp"), "use .isoformat()"),
+    **dict.fromkeys(("datetime64", "Decimal"), "use str() of it"),
+    **dict.fromkeys(("Series", "DataFrame"), "use .to_dict()"),
+    "PosixPath": "use .read_text() or .read_bytes()",
+}
 
 Path = list[str | int]
 Packed = tuple[bytes, list[bytes]]
@@ -138,6 +144,5 @@ def _key(key: Any, path: Path, convert: Convert | None) -> str:
 
 def _refuse(what: str, path: Path) -> NoReturn:
     place = f"{path[0]}{''.join(f'[{key!r}]' for key in path[1:])}" if path else "the value"
-    raise UnsendableError(
-        f"{place} is {what}, which cannot cross the bridge; use None, bool, int, finite float, str, bytes, list or dict"
-    )
+    hint = _HINTS.get(what.removeprefix("of type "), "use None, bool, int, finite float, str, bytes, list or dict")
+    raise UnsendableError(f"{place} is {what}, which cannot cross the bridge; {hint}") from None

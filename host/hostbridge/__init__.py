@@ -10,13 +10,25 @@ if TYPE_CHECKING:
     from hostbridge_protocol.runs import Receipt as Receipt
     from hostbridge_protocol.runs import RunResponse as RunResponse
 
+    from .agents.family import Family as Family
     from .app.sandbox import Sandbox as Sandbox
     from .app.session import Session as Session
     from .broker.approval import ApprovalRequest as ApprovalRequest
     from .broker.context import Context as Context
     from .broker.handler import handler as handler
+    from .broker.port import Port as Port
     from .config import ConfigError as ConfigError
+    from .models.base import Model as Model
+    from .models.base import ModelError as ModelError
     from .records.cells import Cell as Cell
+    from .records.messages import Message as Message
+    from .records.messages import Prompt as Prompt
+    from .records.messages import Reply as Reply
+    from .records.messages import ToolCall as ToolCall
+    from .records.usage import Usage as Usage
+    from .runtimes.runtime import Runtime as Runtime
+    from .sandbox.backend import Backend as Backend
+    from .sandbox.backend import Guest as Guest
     from .sandbox.workspace.capsule import Capsule as Capsule
 
 require_posix()
@@ -34,6 +46,19 @@ _HOMES = {
     "Sandbox": ".app.sandbox",
     "Session": ".app.session",
     "handler": ".broker.handler",
+    # For extensions.
+    "Backend": ".sandbox.backend",
+    "Family": ".agents.family",
+    "Guest": ".sandbox.backend",
+    "Message": ".records.messages",
+    "Model": ".models.base",
+    "ModelError": ".models.base",
+    "Port": ".broker.port",
+    "Prompt": ".records.messages",
+    "Reply": ".records.messages",
+    "Runtime": ".runtimes.runtime",
+    "ToolCall": ".records.messages",
+    "Usage": ".records.usage",
 }
 __all__ = list(_HOMES)
 

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from .app.session import Session
-from .models.base import TOOL_NAME, Message, ModelError, OnText, Prompt, Reply, ToolCall
-from .models.calls import prompt_size
+from .models.base import ModelError, OnText
+from .records.messages import TOOL_NAME, Message, Prompt, Reply, ToolCall
 
 
 class Code(str):
@@ -54,10 +54,10 @@ class ScriptedModel:
         if isinstance(text, Code) and prompt.with_tool:
             message = Message("assistant", "", [ToolCall(f"call-{step}", TOOL_NAME, json.dumps({"code": text}))])
         elif isinstance(text, Code):
-            message.text = f"````python\n{text}\n````"
+            message = Message("assistant", f"````python\n{text}\n````")
         if on_text:
             on_text(text)
-        return Reply(message, prompt_size(prompt) // 4, message.size() // 4)
+        return Reply(message, prompt.size() // 4, message.size() // 4)
 
     def cost(self, reply: Reply) -> float | None:
         return 0.0

@@ -16,7 +16,7 @@ def adapt(shell: Any, api: CellApi) -> None:
     def after_cell(result: Any) -> None:
         if result and result.error_in_exec and Finished.within(result.error_in_exec):
             result.error_in_exec = None
-        api.restore_names(shell.user_ns)
+        api.restore_names(shell.user_ns, result.info.raw_cell if result else "")
 
     shell.user_ns["context"] = None
     shell.register_magic_function(lambda handle: api.take_context(handle, shell.user_ns), "line", "fetch_context")

@@ -71,17 +71,15 @@ class HostMagics(Magics):
             "runtime": options.runtime,
             "output_schema": answers.json_schema(schema),
         }
-        if named := {name: self._variable(name) for name in options.variables}:
-            context = named if len(named) > 1 else named[options.variables[0]]
-            for piece in contexts.pieces(context):
-                kwargs["context_handle"] = self._request(
-                    "context.put", {**piece, "upload": kwargs.get("context_handle")}
-                )
+        named = {name: self._variable(name) for name in options.variables}
 
-        async def blocking(name: str, payload: dict[str, Any]) -> Any:
+        async def request(name: str, payload: dict[str, Any]) -> Any:
             return self._request(name, payload)
 
-        answer = _outcome(ask_agent(blocking, cell.strip(), kwargs, schema))
+        if named:
+            context = named if len(named) > 1 else named[options.variables[0]]
+            kwargs["context_handle"] = _outcome(contexts.upload(request, context))
+        answer = _outcome(ask_agent(request, cell.strip(), kwargs, schema))
         self.shell.user_ns[options.out] = answer
         return print(plain(answer)) if isinstance(answer, str) else answer
 

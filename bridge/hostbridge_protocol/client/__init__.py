@@ -1,5 +1,6 @@
 """The API that cells see. The kernel and the guest each run this same code over their own transport."""
 
+import re
 import sys
 from typing import Any, NoReturn
 
@@ -9,6 +10,9 @@ from .requests import Client, Transport
 from .rlm import Rlm
 from .skills import SkillFinder
 from .stubs import Stub
+
+# As in `context = json.loads(context)`, which is meant, and which later cells count on.
+_CONVERTS_CONTEXT = re.compile(r"^context *=(?!=).*\bcontext\b", re.MULTILINE)
 
 
 class Finished(BaseException):
@@ -55,10 +59,16 @@ class CellApi:
                 break
         namespace["context"] = self._given.get("context")
 
-    def restore_names(self, namespace: dict[str, Any]) -> None:
+    def restore_names(self, namespace: dict[str, Any], cell: str) -> None:
         """After an agent's cell: undo its use of the names that it was given as variables of its own."""
         for name, given in self._given.items():
-            if namespace.setdefault(name, given) is not given:
+            if namespace.setdefault(name, given) is given:
+                continue
+            if name == "context" and _CONVERTS_CONTEXT.search(cell):
+                self._given[name] = namespace[name]
+                namespace.setdefault("original_context", given)
+                note = "`context` is now what this cell made of it. The task's data is in `original_context`"
+            else:
                 namespace[f"{name}_"], namespace[name] = namespace[name], given
-                note = f"Note: `{name}` is reserved, and is again what it was. Your value is now in `{name}_`."
-                print(note, file=sys.stderr)
+                note = f"`{name}` is reserved, and is again what it was. Your value is now in `{name}_`"
+            print(f"Note: {note}.", file=sys.stderr)

@@ -3,10 +3,11 @@
 import asyncio
 import types
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 from .. import answers, contexts, envelopes, values
+from ..contexts import UNKNOWN, upload
 from ..errors import HostError
 from ..text import without_surrogates
 from .requests import Client
@@ -84,16 +85,15 @@ class Rlm(types.ModuleType):
         `context` (text, bytes, JSON, a Path or a DataFrame) becomes a variable in the child's runtime.
         `output_schema` is a JSON Schema or a pydantic model. Options: name, model, runtime, thinking.
         """
-        kwargs = {**_options(output_schema, options), **await self._context(context)}
-        facts = await self.host_request("rlm.run", {"prompt": _text(prompt), "kwargs": kwargs})
+        payload = {"prompt": _text(prompt), "kwargs": _options(output_schema, options)}
+        facts = await self._request_with(context, "rlm.run", payload)
         return Child(self._client, facts, output_schema)
 
     __call__ = run
 
     async def ask(self, prompt: str, *, context: Any = None, output_schema: Any = None, **options: Any) -> Any:
         """Start a sub-agent as `run` does, and wait for its answer. Cancelling the wait cancels it."""
-        kwargs = {**_options(output_schema, options), **await self._context(context)}
-        return await ask(self.host_request, prompt, kwargs, output_schema)
+        return await ask(partial(self._request_with, context), prompt, _options(output_schema, options), output_schema)
 
     async def map(
         self,
@@ -110,6 +110,7 @@ class Rlm(types.ModuleType):
         value or error; with `return_exceptions=True` that list is returned.
         """
         _refuse_unless_items(contexts, "contexts must be a list with one item per child")
+        self._last_upload = None
         items = [await self._context(context) for context in contexts]
         payload = {"prompt": _text(prompt), "items": items, "kwargs": _options(output_schema, options)}
         replies = await self.host_request("rlm.map", payload)
@@ -157,12 +158,26 @@ class Rlm(types.ModuleType):
         reply = await self.host_request("rlm.delete_subagent", {"target": target})
         return Child(self._client, reply["subagent"])
 
+    async def _request_with(self, context: Any, name: str, payload: dict[str, Any]) -> Any:
+        """The host drops an upload whose child it has refused, so one that was to be shared may be needed again."""
+
+        async def attempt() -> Any:
+            kwargs = {"kwargs": {**payload["kwargs"], **await self._context(context)}} if "kwargs" in payload else {}
+            return await self.host_request(name, payload | kwargs)
+
+        try:
+            return await attempt()
+        except HostError as error:
+            if str(error) != UNKNOWN:
+                raise
+        self._last_upload = None
+        return await attempt()
+
     async def _context(self, context: Any) -> dict[str, Any]:
         """Small plain values go with the request; the rest is uploaded and named by a handle."""
         if context is None:
             return {}
-        if isinstance(context, Path):
-            context = contexts.from_file(context.read_bytes(), context)
+        context = contexts.with_files_read(context)
         if isinstance(context, str | bytes):
             if len(context) <= _INLINE_BYTES:
                 return {"context": context}
@@ -172,27 +187,21 @@ class Rlm(types.ModuleType):
                 return {"context": context}
         except values.UnsendableError:
             pass  # a DataFrame, or something that the upload will refuse with its path
-        return {"context_handle": await self._upload(context)}
+        return {"context_handle": await upload(self.host_request, context)}
 
     async def _upload_once(self, context: str | bytes) -> str:
         """Children started in a row over one large text share its upload."""
         last = self._last_upload
         usable = last and last[0] is context and last[1].get_loop() is asyncio.get_running_loop()
         if last is None or not usable or (last[1].done() and (last[1].cancelled() or last[1].exception())):
-            self._last_upload = last = (context, asyncio.create_task(self._upload(context)))
-            last[1].add_done_callback(lambda upload: upload.get_loop().call_later(_REMEMBER_S, self._forget, upload))
+            self._last_upload = last = (context, asyncio.create_task(upload(self.host_request, context)))
+            last[1].add_done_callback(lambda sent: sent.get_loop().call_later(_REMEMBER_S, self._forget, sent))
         return await asyncio.shield(last[1])
 
-    def _forget(self, upload: object) -> None:
+    def _forget(self, sent: object) -> None:
         """So that a deleted variable frees its memory. The host still keeps one copy if it comes again."""
-        if self._last_upload and self._last_upload[1] is upload:
+        if self._last_upload and self._last_upload[1] is sent:
             self._last_upload = None
-
-    async def _upload(self, context: Any) -> str:
-        name = None
-        for piece in contexts.pieces(context):
-            name = await self.host_request("context.put", {**piece, "upload": name})
-        return str(name)
 
 
 async def ask(request: Request, prompt: str, kwargs: dict[str, Any], output_schema: Any) -> Any:
@@ -214,6 +223,8 @@ def _refuse_unless_items(items: object, rule: str) -> None:
     if hasattr(type(items), "columns"):
         hint = 'pass a column as table["name"].tolist(), its rows as table.to_dict("records"), or [table]'
         raise TypeError(f"{rule}, not a {kind}; {hint}")
+    if kind.endswith("GroupBy"):
+        raise TypeError(f"{rule}, not a {kind}; pass [group for _, group in grouped]")
     if isinstance(items, Mapping):
         raise TypeError(f"{rule}, not a {kind}; pass list(mapping.values()) for one each")
     if isinstance(items, str | bytes | bytearray):

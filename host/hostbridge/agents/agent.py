@@ -1,79 +1,101 @@
-"""One node of the tree. The person at the keyboard is one too, with no task and no model.
-
-queued -> running -> completed | failed | cancelled
-"""
+"""One node of the tree. The person at the keyboard is one too, with no spec and no model."""
 
 import asyncio
 import os
 import time
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
-from hostbridge_protocol.contexts import Kind
-from hostbridge_protocol.errors import HostError
+from hostbridge_protocol.errors import ForeignCode, HostError
 
 from ..broker.broker import Broker
-from ..config import RuntimeName
-from ..models.base import Thinking, Usage
-
-Status = Literal["queued", "running", "completed", "failed", "cancelled"]
-
-
-class ContextRef(BaseModel):
-    model_config = ConfigDict(frozen=True, defer_build=True)
-
-    handle: str
-    kind: Kind
-    size: int
-    description: str
-    preview: str = ""  # its start as text, or with `whole` all of it
-    whole: bool = False
+from ..records.agents import AgentSpec, Status
+from ..records.events import AgentChanged, Events, StateChanged
+from ..records.rows import AgentRow, Failure
+from ..records.usage import Usage
+from ..util.tasks import Tasks
+from .conversation import Conversation
+from .states import AFTER_A_RESTART, STATUS, TRANSITIONS, Move, State
 
 
-class Task(BaseModel):
-    """What an agent was started with. It never changes, and a resume starts from it."""
+class Fields(BaseModel):
+    """A reply of a built-in handler, or what a family keeps about an agent."""
 
-    model_config = ConfigDict(frozen=True, defer_build=True)
+    model_config = ConfigDict(defer_build=True)
 
-    prompt: str
-    model: str
-    runtime: RuntimeName
-    thinking: Thinking | None = None
-    output_schema: Any = None
-    context: ContextRef | None = None
-    image: str | None = None
-    cell_id: str | None = None
-    cell_source: str | None = None
-    ceiling: list[str] | None = None  # the Plan of the Run that started it, if one did
+
+F = TypeVar("F", bound=Fields)
+
+
+def new_agent_id() -> str:
+    return f"agent-{os.urandom(6).hex()}"
 
 
 class Agent:
-    broker: Broker  # while it has not ended
-
     def __init__(
-        self, name: str | None, parent: "Agent | None", task: Task | None, agent_id: str | None = None
+        self, agent_id: str, name: str, parent: "Agent | None", spec: AgentSpec | None, events: Events
     ) -> None:
-        self.id = agent_id or f"agent-{os.urandom(6).hex()}"
-        self.name = name or self.id
+        self.id = agent_id
+        self.name = name
         self.parent = parent
-        self.task = task
+        self.spec = spec
         self.depth: int = parent.depth + 1 if parent else 0
         self.root: Agent = parent.root if parent else self
         self.children: dict[str, Agent] = {}  # by name
-        self.status: Status = "queued" if task else "running"
+        self.state = State.NEW if spec else State.RUNNING
+        self.status: Status = "queued" if spec else "running"
         self.deleted = False
         self.started = time.time()
         self.ended: float | None = None
         self.error: HostError | None = None
         self.usage = Usage()
         self.tree_usage = Usage()  # with all below it
-        self.step = ""  # what it is doing, and the last of what it wrote, for live views
+        self.step = ""  # what it is doing, and the last of what it wrote
         self.text = ""
-        self.state: dict[str, str] = {}  # each family's, as JSON
+        self.kept: dict[str, str] = {}  # each family's, as JSON
+        self.tasks = Tasks()  # they end with it
+        self.news = asyncio.Event()  # wakes it while it idles
+        # These three are there from its start to its end.
+        self.broker: Broker | None = None
+        self.conversation: Conversation | None = None
         self.life: asyncio.Task[None] | None = None
-        self.closing = False  # it will hear and start nothing more
+        self._events = events
+
+    @classmethod
+    def restored(cls, row: AgentRow, kept: dict[str, str], parent: "Agent | None", events: Events) -> Self:
+        agent = cls(row.id, row.name, parent, row.spec, events)
+        agent.state = AFTER_A_RESTART[row.status] if row.spec else State.RUNNING
+        agent.status, agent.deleted, agent.kept = row.status, row.deleted, kept
+        agent.started, agent.ended = row.started, row.ended
+        agent.error = HostError(row.error.message, ForeignCode(row.error.code)) if row.error else None
+        agent.charge(row.usage)
+        return agent
+
+    @property
+    def listening(self) -> bool:
+        """Whether it will still hear a message, and may start children."""
+        return self.state in (State.QUEUED, State.RUNNING)
+
+    def move(self, move: Move, error: HostError | None = None) -> None:
+        """The only place where its state changes. `error` is the reason for a cancellation or a failure."""
+        self.state = TRANSITIONS[move][self.state]
+        if move != "begin":
+            self.error = error
+        if self.state in STATUS:
+            self.status, self.step, self.text = STATUS[self.state], "", ""
+            self.ended = None if self.listening else time.time()
+            self.announce()
+
+    def announce(self) -> None:
+        self._events.publish(AgentChanged(self.row()))
+
+    def row(self) -> AgentRow:
+        parent_id = self.parent.id if self.parent else None
+        error = Failure(self.error.code, str(self.error)) if self.error else None
+        facts = self.status, self.deleted, self.started, self.ended
+        return AgentRow(self.id, parent_id, self.name, self.spec, *facts, error, self.usage)
 
     def charge(self, spent: Usage) -> None:
         self.usage += spent
@@ -81,6 +103,21 @@ class Agent:
         while agent:
             agent.tree_usage += spent
             agent = agent.parent
+
+    def load(self, kind: type[F]) -> F:
+        stored = self.kept.get(kind.__name__)
+        return kind.model_validate_json(stored) if stored else kind()
+
+    def save(self, fields: Fields) -> None:
+        """The class's name is the key in the store, so it is part of the stored format."""
+        self.keep(type(fields).__name__, fields.model_dump_json())
+
+    def keep(self, key: str, text: str | None) -> None:
+        if text is None:
+            del self.kept[key]
+        else:
+            self.kept[key] = text
+        self._events.publish(StateChanged(self.id, key, text))
 
     def subtree(self) -> Iterator["Agent"]:
         yield self
@@ -91,11 +128,8 @@ class Agent:
         return [child.life for child in self.children.values() if child.life]
 
     def cancel(self, reason: str) -> None:
-        if self.life and not self.closing:
-            self.closing, self.error = (
-                True,
-                HostError(f"the agent {self.name} was cancelled: {reason}", "cancelled"),
-            )
+        if self.life and self.listening:
+            self.move("cancel", HostError(f"the agent {self.name} was cancelled: {reason}", "cancelled"))
             # A task that is cancelled before its first step would skip its own cleanup.
             self.life.get_loop().call_soon(self.life.cancel)
 

@@ -6,18 +6,21 @@ import functools
 import importlib.util
 import json
 import sys
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from hostbridge_protocol.errors import HostError
 from hostbridge_protocol.schemas import signature_text
 from hostbridge_protocol.views.table import summary
 
-from ..models.catalog import LOCAL
+from ..broker.plan import Plan
+from ..broker.table import Table
+from ..config import Config
+from ..models.catalog import LOCAL, Catalog
 from ..processes import confinement
-from .agent import Agent, ContextRef, Task
-
-if TYPE_CHECKING:
-    from ..app.host import Host
+from ..records.agents import AgentSpec, ContextRef
+from ..records.messages import Thinking
+from ..skills.catalog import Skills
+from .prompting import Prompts
 
 _SMALL_WINDOW_TOKENS = 8192
 _SHORT_PREVIEW_CHARS, _SHORT_PREVIEW_LINES = 300, 3
@@ -29,58 +32,69 @@ _WELL_KNOWN = "numpy pandas polars pyarrow scipy sklearn statsmodels matplotlib 
 class Briefing(NamedTuple):
     system: str
     task: str
-    fenced: bool  # code is asked for in fences, and not as tool calls
-    shows_all: bool  # of the context, if there is one
-    context_tokens: int | None
+    shared: str = ""  # the start of `task` that other agents may have too
+    fenced: bool = False  # code is asked for in fences, and not as tool calls
+    thinking: Thinking | None = None
+    context_bytes: int | None = None
+    shows_all: bool = True  # of the context, if there is one
+    context_tokens: int | None = None  # the model's window
 
-    @classmethod
-    async def of(cls, host: "Host", agent: Agent, task: Task) -> Self:
-        config, plan = host.config.agents, agent.broker.plan
+
+class Briefings(NamedTuple):
+    config: Config
+    catalog: Catalog
+    table: Table
+    skills: Skills
+    prompts: Prompts
+
+    async def of(self, spec: AgentSpec, depth: int, has_parent: bool, plan: Plan) -> Briefing:
+        config = self.config.agents
         window = None
         with contextlib.suppress(HostError):  # the first call reports it, unless that call is replayed
-            window = await host.catalog.context_tokens(task.model)
-        local = task.model.startswith(LOCAL)
+            window = await self.catalog.context_tokens(spec.model)
+        local = spec.model.startswith(LOCAL)
         small = local or (window is not None and window <= _SMALL_WINDOW_TOKENS)
         short = config.prompt == "short" if config.prompt else small
         action = config.action or ("fence" if local or config.prompt == "short" else "tool")
-        in_kernel = task.runtime == "kernel"
-        granted = {name: entry.describe() for name, entry in plan.handlers.items() if name not in host.built_in}
-        system = host.prompts.render(
+        in_kernel = spec.runtime == "kernel"
+        granted = {name: entry.describe() for name, entry in plan.handlers.items() if name not in self.table.built_in}
+        system = self.prompts.render(
             "system",
             action=action,
             compact=short,
-            runtime=task.runtime,
-            python="3.14" if task.runtime == "sandbox" else "{}.{}".format(*sys.version_info),
-            depth=agent.depth,
-            has_context=task.context is not None,
-            has_parent=agent.parent is not None,
-            can_recurse=agent.depth < config.max_depth and "rlm.ask" in plan.handlers,
+            runtime=spec.runtime,
+            python="3.14" if spec.runtime == "sandbox" else "{}.{}".format(*sys.version_info),
+            depth=depth,
+            has_context=spec.context is not None,
+            has_parent=has_parent,
+            can_recurse=depth < config.max_depth and "rlm.ask" in plan.handlers,
             can_call_models="rlm.llm" in plan.handlers,
             call_chars=window and window * _CHARS_PER_TOKEN // 1000 * 1000,
             max_turns=config.max_turns,
             max_output_chars=config.max_output_chars,
             cell_timeout_s=config.cell_timeout_s,
-            memory_mb=config.memory_mb if in_kernel else host.config.sandbox.memory_mb,
-            scratch_mb=config.scratch_mb if in_kernel else host.config.sandbox.files.max_mb,
+            memory_mb=config.memory_mb if in_kernel else self.config.sandbox.memory_mb,
+            scratch_mb=config.scratch_mb if in_kernel else self.config.sandbox.files.max_mb,
             network=config.network,
             read=config.read,
             write=config.write,
             lacks=confinement.shortcomings(config.network) if in_kernel else [],
-            packages=_installed() if in_kernel else host.config.sandbox.packages,
-            skills=host.skills.index() if "skills.read" in plan.handlers else [],
+            packages=_installed() if in_kernel else self.config.sandbox.packages,
+            skills=self.skills.index() if "skills.read" in plan.handlers else [],
             handlers=[
                 f"await host.{signature_text(name, entry)}  # {summary(entry)}" for name, entry in granted.items()
             ],
-            built_in=[name for name in plan.handlers if name in host.built_in],
+            built_in=[name for name in plan.handlers if name in self.table.built_in],
         )
-        shown = _shown(task.context, short, config.max_output_chars)
-        schema = task.output_schema is not None and json.dumps(task.output_schema)
-        text = host.prompts.render(
-            "task", prompt=task.prompt, output_schema=schema, compact=short, action=action, **shown
+        shown = _shown(spec.context, short, config.max_output_chars)
+        schema = spec.output_schema is not None and json.dumps(spec.output_schema)
+        text = self.prompts.render(
+            "task", prompt=spec.prompt, output_schema=schema, compact=short, action=action, **shown
         )
         # A template of the user's may leave the preview out.
-        shows_all = task.context is None or (shown["whole"] and shown["preview"] in text)
-        return cls(system, text, action == "fence", shows_all, window)
+        shows_all = spec.context is None or (shown["whole"] and shown["preview"] in text)
+        size = spec.context.size if spec.context else None
+        return Briefing(system, text, spec.prompt, action == "fence", spec.thinking, size, shows_all, window)
 
 
 def _shown(context: ContextRef | None, short: bool, most_chars: int) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import re
 import warnings
 from collections.abc import Iterable
 
-from ..models.base import TOOL_NAME, Message, ToolCall
+from ..records.messages import TOOL_NAME, Message, ToolCall
 
 _RUNTIME_NAMES = ("finish", "context", "print", "rlm", "host", "host_request")
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom)

@@ -1,116 +1,189 @@
-"""The agent loop. A step is one model call and its cells; a turn is the steps up to an answer."""
+"""A model and a runtime, talking. A step is one model call and its cells; a turn is the steps up to an answer."""
 
 import asyncio
 import contextlib
 import json
-from typing import TYPE_CHECKING, Any
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+from typing import Any
 
 from hostbridge_protocol import values
 from hostbridge_protocol.errors import HostError
-from hostbridge_protocol.text import clip
+from hostbridge_protocol.text import clip, one_line
 
+from ..config import AgentsConfig
 from ..models import fences
-from ..models.base import TOOL_NAME, Message, Prompt, ToolCall
-from ..models.calls import prompt_size
-from ..runtimes.runner import Workbench
+from ..models.base import OnText
+from ..records.events import Activity, Answered, Events, MessageAdded
+from ..records.messages import TOOL_NAME, Message, Prompt, Reply, Text, ToolCall
+from ..records.rows import CellRow
+from ..runtimes.runner import CellRunner
 from . import verdict
-from .agent import Agent, Task
 from .briefing import Briefing
-from .code import code_of, message_text
+from .code import assigned_names, code_of, message_text
+from .prompting import Prompts
 from .screen import screen
-
-if TYPE_CHECKING:
-    from ..app.host import Host
 
 _SHOWN_CHARS = 400
 _SHORTEST_TRANSCRIPT = 1000
 _LARGE_CONTEXT_BYTES = 8 << 20
+_MOST_REPEATS = 3
+
+Complete = Callable[[Prompt, OnText | None], Awaitable[Reply]]
+Misfit = Callable[[Any], Awaitable[str | None]]  # what is wrong with an answer, if anything
 
 
-class Loop:
-    briefing: Briefing  # once it runs
+class Hooks:
+    """What a conversation asks of the world around it. By itself it has none."""
 
-    def __init__(self, host: "Host", agent: Agent, task: Task) -> None:
-        self.host = host
-        self.agent = agent
-        self.task = task
-        self.bench = Workbench(host, agent, task)
+    async def reminders(self) -> list[str]:
+        """What the model must know from the start, and again after a summary or a resume."""
+        return []
+
+    async def before_step(self, conversation: "Conversation") -> None:
+        """The model is about to be called."""
+
+    async def make_room(self, conversation: "Conversation") -> bool:
+        """The provider found the conversation too long. True if it is shorter now."""
+        return False
+
+    def children(self) -> list[str]:
+        return []
+
+    def would_cancel_children(self) -> bool:
+        """Whether an answer now would."""
+        return False
+
+
+class Conversation:
+    """It borrows its runner: whoever lent that closes it. Its system prompt and earlier messages never change."""
+
+    def __init__(
+        self,
+        complete: Complete,
+        runner: CellRunner,
+        briefing: Briefing,
+        *,
+        limits: AgentsConfig | None = None,
+        prompts: Prompts | None = None,
+        misfit: Misfit | None = None,
+        hooks: Hooks | None = None,
+        events: Events | None = None,
+        agent_id: str = "",
+    ) -> None:
+        self.briefing = briefing
         self.messages: list[Message] = []  # since the last summary; the store has them all
-        self.to_tell: list[str] = []  # before the next model call, once every tool call is answered
-        self.news = asyncio.Event()  # wakes it while it idles
         self.finished = False  # `finish` has given this turn's answer
+        self._complete = complete
+        self._runner = runner
+        self._limits = limits or AgentsConfig()
+        self._prompts = prompts or Prompts(None)
+        self._misfit = misfit
+        self._hooks = hooks or Hooks()
+        self._events = events or Events()
+        self._agent_id = agent_id
+        self._answer: Any = None
         self._settled = False  # this turn has its answer, from `finish` or as a reply
         self._finishing = asyncio.Lock()
+        self._to_tell: list[str] = []  # before the next model call, once every tool call is answered
         self._counted = (0, 0)  # the provider's last count of tokens, and the prompt's size at that point
         self._steps = 0  # of this turn, and of those that it continues
-        self._last_step = host.config.agents.max_turns
+        self._last_step = self._limits.max_turns
         self._continues = False
-        self._refused: str | None = None
+        self._refused: list[str] = []  # the same reply, each time in a row that it was sent back
         self._dropped_blocks = False
+        self._sight = verdict.Sight()
+        self._sources: list[str] = []  # of the cells whose variables the runtime holds
 
-    async def run(self, follow_up: str | None = None) -> None:
-        """Work until the agent has given its last answer, which is then in the store."""
-        host = self.host
-        self.bench.start()
-        self.briefing = await Briefing.of(host, self.agent, self.task)
+    @property
+    def answered(self) -> bool:
+        return bool(self.messages) and self.messages[-1].final and not self._unanswered()
+
+    async def send(self, text: str | None = None) -> Any:
+        """Work until the model has answered all that it has been told, `text` last, and return the answer."""
         if not self.messages:
-            self.say(self.briefing.task)
-        self._settled = self.messages[-1].final
-        self.finished = self._settled and self.messages[-1].role == "tool"
-        if follow_up:
-            await self._act(self.unanswered())
-            self.say(follow_up)
+            self._add(Message("user", parts=await self._opening(self.briefing.task)))
+        elif text:
+            await self._act(self._unanswered())
+        if text:
+            self.say(text)
+        if self._settled and not self.messages[-1].final:
             self._begin_turn()
-        while True:
-            await self._turn()
-            await self.bench.start()  # an agent whose runtime never came up has no ordinary answer
-            while self._answered():
-                self.news.clear()
-                for family in host.families:
-                    await family.after_turn(self)
-                if self._answered() and not self.news.is_set() and not await self._idle():
-                    self.agent.closing = True  # in this same turn of the loop, so that no message is lost
-                    return
-            self._begin_turn()
+        while not self.answered:
+            if calls := self._unanswered():
+                await self._act(calls)
+            elif self.finished:  # by a thread or a task that outlived its cell
+                self._add(Message("user", self._prompts.notice("finished_late"), final=True))
+            else:
+                await self._step()
+        await self._runner.ready()  # an agent whose runtime never came up has no ordinary answer
+        return self._answer
+
+    def say(self, text: str) -> None:
+        self._add(Message("user", text))
 
     def prompt_again(self, text: str) -> None:
         """Start a turn that nobody asked for. All such turns in a row share one more `max_turns`."""
-        self._continues = self._answered()
+        self._continues = self.answered
         self.say(text)
 
-    def waits_for_news(self) -> bool:
-        """Whether the agent idles after an answer that it gives as a reply."""
-        return any(family.seconds_until_news(self.agent) is not None for family in self.host.families)
-
-    def say(self, text: str) -> None:
-        self.add(Message("user", text))
-
-    def add(self, message: Message) -> None:
-        if message.role == "summary":
-            self.messages, self._counted = [], (0, 0)
-        self.messages.append(message)
-        self.host.recorder.message(self.agent.id, message)
+    def report(self, step: str, text: str = "") -> None:
+        self._events.publish(Activity(self._agent_id, step, text))
 
     async def finish(self, value: Any) -> None:
         """The first answer of a turn that fits is final. A later one is dropped, and only ends its cell."""
         async with self._finishing:
             if self._settled:
                 return
-            if problem := await self._misfit(value):
+            if self._misfit and (problem := await self._misfit(value)):
                 raise HostError(f"the answer does not fit output_schema: {problem}", "invalid_result")
-            self.host.recorder.answer(self.agent.id, value)
-            self.finished = self._settled = True
-            self.bench.hurry()
+            self._settle(value)
+            self.finished = True
+            self._runner.hurry()
+
+    async def restore(self, messages: list[Message], cells: list[CellRow], restarted: bool) -> None:
+        """Go on from a record, in a new runtime."""
+        start = max((at for at, message in enumerate(messages) if message.role == "summary"), default=0)
+        self.messages, notice = messages[start:], self._prompts.notice
+        self._runner.count, self._sources = len(cells), [cell.code for cell in cells]
+        for cell in cells:
+            self._sight.note(cell.code, cell.outputs)
+        # A cell is recorded before it starts, and answered with a message after it ends.
+        if (calls := self._unanswered()) and len(cells) > sum(message.ran for message in messages):
+            fenced = self.messages[-1].fenced
+            self._add(Message("tool", notice("cut_cell"), call_id=calls[0].id, fenced=fenced, ran=True))
+            for call in calls[1:]:
+                self._add(Message("tool", notice("not_run"), call_id=call.id, fenced=fenced))
+        if cells:
+            self._to_tell.append(self._loss_notice("The host was restarted." * restarted))
+        if self.messages:
+            told = [message.text for message in self.messages if message.role != "assistant"]
+            self._to_tell += [one for one in await self._hooks.reminders() if not any(one in text for text in told)]
+            self._settled = self.messages[-1].final
+            self.finished = self._settled and self.messages[-1].role == "tool"
+
+    async def replace_with(self, summary: str) -> None:
+        """What the model has been told and has not yet answered stays word for word."""
+        unread = self.unread()
+        text = self._prompts.notice("summary", task=self.briefing.task, summary=summary)
+        parts = await self._opening(text)
+        self.messages, self._counted = [], (0, 0)
+        for message in (Message("summary", parts=parts), *unread):
+            self._add(message)
+
+    def unread(self) -> list[Message]:
+        """The messages at the end that the model has not yet replied to."""
+        start = max((at + 1 for at, message in enumerate(self.messages) if message.role != "user"), default=0)
+        return self.messages[start:]
 
     async def reflect(self, template: str, **facts: Any) -> str:
         """A plain model call about this conversation, whose middle is cut until the model can take it."""
-        host, agent = self.host, self.agent
-        agent.step = template
+        self.report(template)
         transcript = "\n\n".join(f"[{message.role}]\n{message_text(message)}" for message in self.messages)
         while True:
-            prompt = Prompt("", [Message("user", host.prompts.render(template, transcript=transcript, **facts))])
+            prompt = Prompt("", [Message("user", self._prompts.render(template, transcript=transcript, **facts))])
             try:
-                reply = await host.models.complete(self.task.model, prompt, agent.id, agent.charge)
+                reply = await self._complete(prompt, None)
             except HostError as error:
                 if error.code != "context_overflow" or len(transcript) < _SHORTEST_TRANSCRIPT:
                     raise
@@ -122,9 +195,19 @@ class Loop:
 
     def estimated_tokens(self) -> int:
         tokens, size = self._counted
-        return tokens + (prompt_size(self._prompt()) - size) // 4
+        return tokens + (self._prompt().size() - size) // 4
 
-    def unanswered(self) -> list[ToolCall]:
+    async def _opening(self, text: str) -> list[Text]:
+        """The part that the children of a map have in common stands apart, to be stored and cached once."""
+        shared = self.briefing.shared if text.startswith(self.briefing.shared) else ""
+        rest = "\n\n".join([text[len(shared) :], *await self._hooks.reminders()])
+        return [Text(part) for part in (shared, rest) if part]
+
+    def _add(self, message: Message) -> None:
+        self.messages.append(message)
+        self._events.publish(MessageAdded(self._agent_id, message))
+
+    def _unanswered(self) -> list[ToolCall]:
         answered: set[str | None] = set()
         for message in reversed(self.messages):
             if message.role == "assistant":
@@ -133,111 +216,103 @@ class Loop:
         return []
 
     def _begin_turn(self) -> None:
-        most = self.host.config.agents.max_turns
+        most = self._limits.max_turns
         self._steps = self._steps if self._continues else 0
         self._last_step = min(self._steps + most, 2 * most)
         self.finished = self._settled = self._continues = False
 
-    async def _turn(self) -> None:
-        while not self._answered():
-            if calls := self.unanswered():
-                await self._act(calls)
-            elif self.finished:  # by a thread or a task that outlived its cell
-                self.add(Message("user", self.host.prompts.notice("finished_late"), final=True))
-            else:
-                await self._step()
-
-    def _answered(self) -> bool:
-        return self.messages[-1].final and not self.unanswered()
+    def _settle(self, value: Any) -> None:
+        self._answer, self._settled = value, True
+        self._events.publish(Answered(self._agent_id, value))
 
     async def _step(self) -> None:
-        host, agent = self.host, self.agent
         if self._steps >= self._last_step:
-            what = "gave no answer" if self._last_step == host.config.agents.max_turns else "did not meet its goal"
+            what = "gave no answer" if self._last_step == self._limits.max_turns else "did not meet its goal"
             raise HostError(f"the agent {what} in {self._steps} model calls (agents.max_turns)", "max_turns")
         self._steps += 1
-        while self.to_tell:
-            self.say(self.to_tell.pop(0))
-        for family in host.families:
-            await family.before_step(self)
+        while self._to_tell:
+            self.say(self._to_tell.pop(0))
+        await self._hooks.before_step(self)
         if self._steps == self._last_step and len(self.messages) > 1:
-            self.say(host.prompts.notice("last_turn"))
+            self.say(self._prompts.notice("last_turn"))
         # No call is paid for if the runtime is known to have failed, or may yet fail to hold the context.
-        starting, context = self.bench.start(), self.task.context
-        if starting.done() or (context and context.size > _LARGE_CONTEXT_BYTES):
-            await starting
-        agent.step, agent.text = f"step {self._steps}", ""
+        if self._runner.start() or (self.briefing.context_bytes or 0) > _LARGE_CONTEXT_BYTES:
+            await self._runner.ready()
         try:
             message = await self._ask_model()
         except HostError as error:
-            if self.finished:
-                return
-            if error.code != "context_overflow" or not any([await family.make_room(self) for family in host.families]):
+            if not self.finished and (error.code != "context_overflow" or not await self._hooks.make_room(self)):
                 raise
             return
         async with self._finishing:
             await self._take(message)
 
-    async def _take(self, message: Message) -> None:
-        refused, self._refused = self._refused, None
-        if message.calls and not message.truncated:
-            self.add(message)
-            return
-        situation = verdict.Situation(
-            fenced=self.briefing.fenced,
-            has_called=any(earlier.calls and not earlier.fenced for earlier in self.messages),
-            seen_context=self.briefing.shows_all or self.bench.has_shown_context,
-            children_at_work=bool(self.agent.working_children())
-            and not any(family.keeps_alive(self.agent) for family in self.host.families),
-            refused=refused,
-        )
-        match verdict.judge(message, situation):
-            case verdict.Run(cells, more):
-                message.fenced = True
-                message.calls = [
-                    ToolCall(f"cell-{number}", TOOL_NAME, json.dumps({"code": code}))
-                    for number, code in enumerate(cells, self.bench.cells + 1)
-                ]
-                self.add(message)
-                self._dropped_blocks = more
-            case verdict.Answer(text) if not self.finished:
-                await self._take_as_answer(message, text)
-            case verdict.AskAgain(notice) if not self.finished:
-                self._refused = message.text.strip()
-                self.add(Message("assistant", message.text) if message.truncated else message)
-                self.say(self.host.prompts.notice(notice, fenced=self.briefing.fenced))
-
     async def _ask_model(self) -> Message:
-        agent, prompt = self.agent, self._prompt()
-        size = prompt_size(prompt)
-        tokens, counted_size = self._counted
+        prompt, step, written = self._prompt(), f"step {self._steps}", ""
+        size, (tokens, counted_size) = prompt.size(), self._counted
 
         def on_text(text: str) -> None:
-            agent.text = (agent.text + text)[-_SHOWN_CHARS:]
+            nonlocal written
+            self.report(step, written := (written + text)[-_SHOWN_CHARS:])
 
-        bound = tokens + max(0, size - counted_size)
-        reply = await self.host.models.complete(self.task.model, prompt, agent.id, agent.charge, on_text, bound)
+        self.report(step)
+        reply = await self._complete(replace(prompt, most_input_tokens=tokens + max(0, size - counted_size)), on_text)
         if reply.input_tokens is not None:
             self._counted = reply.input_tokens + (reply.output_tokens or 0), size
         return reply.message
 
-    async def _take_as_answer(self, message: Message, text: str) -> None:
+    async def _take(self, message: Message) -> None:
+        refused, self._refused = self._refused, []
+        if message.calls and not message.truncated:
+            self._add(message)
+            return
+        situation = verdict.Situation(
+            fenced=self.briefing.fenced,
+            has_called=any(earlier.calls and not earlier.fenced for earlier in self.messages),
+            seen_context=self.briefing.shows_all or self._sight.has_seen,
+            children_at_work=self._hooks.would_cancel_children(),
+            refused=refused[0] if refused else None,
+        )
+        match verdict.judge(message, situation):
+            case verdict.Run(cells, more):
+                calls = [
+                    ToolCall(f"cell-{number}", TOOL_NAME, json.dumps({"code": code}))
+                    for number, code in enumerate(cells, self._runner.count + 1)
+                ]
+                self._add(replace(message, parts=(*message.parts, *calls), fenced=True))
+                self._dropped_blocks = more
+            case verdict.Answer(text) if not self.finished:
+                await self._take_as_answer(message, text, refused)
+            case verdict.AskAgain(notice) if not self.finished:
+                kept = Message("assistant", message.text) if message.truncated else message
+                self._send_back(kept, self._prompts.notice(notice, fenced=self.briefing.fenced), refused)
+
+    def _send_back(self, message: Message, notice: str, refused: list[str]) -> None:
+        text = message.text.strip()
+        self._refused = [*refused, text] if text in refused else [text]
+        self._add(message)
+        self.say(notice)
+        if len(self._refused) > _MOST_REPEATS:
+            said = f"its reply was: {one_line(text, 500)!r}" if text else "it gave no text"
+            raise HostError(f"the model is stuck: {len(self._refused)} times in a row {said}. {notice}", "max_turns")
+
+    async def _take_as_answer(self, message: Message, text: str, refused: list[str]) -> None:
         value: Any = text
-        if problem := await self._misfit(text):
+        problem = None
+        if self._misfit and (problem := await self._misfit(text)):
             blocks = fences.split(text)[0]
             with contextlib.suppress(HostError):
                 bare = blocks[0].body if len(blocks) == 1 else text.strip("`").removeprefix("json")
                 value = values.loads(f'{{"value": {bare}}}'.encode(errors="replace"))["value"]
                 problem = await self._misfit(value)
-        message.final = self._settled = not problem
-        if message.final:
-            self.host.recorder.answer(self.agent.id, value)
-        self.add(message)
         if problem:
-            self.say(self.host.prompts.notice("misfit", problem=problem))
+            self._send_back(message, self._prompts.notice("misfit", problem=problem), refused)
+        else:
+            self._settle(value)
+            self._add(replace(message, final=True))
 
-    async def _act(self, calls: list[ToolCall]) -> None:
-        notice, config = self.host.prompts.notice, self.host.config.agents
+    async def _act(self, calls: Sequence[ToolCall]) -> None:
+        notice, limits = self._prompts.notice, self._limits
         fenced = self.messages[-1].fenced
         codes = [code_of(call) for call in calls]
         shown = failed = held = False
@@ -247,38 +322,29 @@ class Loop:
             ran = False
             if self.finished or held or code is None:
                 text = notice("skipped" if self.finished else "held" if held else "bad_call")
-            elif self.task.context and verdict.replaces_the_data(code):
+            elif self.briefing.context_bytes is not None and verdict.replaces_the_data(code):
                 text, failed = notice("retyped_context"), True
             else:
                 ran = True
-                cell = await self.bench.execute(code, call.id)
-                output = screen(cell, config.max_output_chars)
+                self.report(f"cell {self._runner.count + 1}", code[:_SHOWN_CHARS])
+                self._sources.append(code)
+                cell = await self._runner.execute(code, limits.cell_timeout_s, call.id)
+                self._sight.note(code, cell.outputs)
+                output = screen(cell, limits.max_output_chars)
                 shown, failed = shown or bool(output), failed or cell.status != "ok"
-                timeout_s = cell.status == "timeout" and not self.finished and f"{config.cell_timeout_s:g}"
+                timeout_s = cell.status == "timeout" and not self.finished and f"{limits.cell_timeout_s:g}"
                 text = notice("output", output=output, fenced=fenced, finished=self.finished, timeout_s=timeout_s)
                 if cell.lost_state:
-                    text += f"\n{self.bench.loss_notice('')}"
+                    text += f"\n{self._loss_notice('')}"
             if self._dropped_blocks and call is calls[-1] and not self.finished:
                 text += f"\n{notice('made_up')}"
-            self.add(Message("tool", text, call_id=call.id, fenced=fenced, final=self.finished, ran=ran))
+            self._add(Message("tool", text, call_id=call.id, fenced=fenced, final=self.finished, ran=ran))
         self._dropped_blocks = False
 
-    async def _idle(self) -> bool:
-        """Wait for a family's next word. False if none will come, or the agent has called `finish`."""
-        waits = [family.seconds_until_news(self.agent) for family in self.host.families]
-        seconds = min((wait for wait in waits if wait is not None), default=None)
-        if seconds is None or self.finished:
-            return False
-        self.agent.step = "idle"
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self.news.wait(), seconds)
-        return True
-
-    async def _misfit(self, value: Any) -> str | None:
-        schema = self.task.output_schema
-        return None if schema is None else await self.host.schemas.check_value(schema, value, formats=True)
+    def _loss_notice(self, cause: str) -> str:
+        names, self._sources = assigned_names(self._sources), []
+        return self._prompts.notice("lost", cause=cause, names=names, children=self._hooks.children())
 
     def _prompt(self) -> Prompt:
-        briefings = (family.briefing(self.agent) for family in self.host.families)
-        system = "\n\n".join(filter(None, [self.briefing.system, *briefings]))
-        return Prompt(system, list(self.messages), not self.briefing.fenced, self.task.thinking)
+        briefing = self.briefing
+        return Prompt(briefing.system, list(self.messages), not briefing.fenced, briefing.thinking)

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..models import fences
-from ..models.base import Message
+from ..records.cells import Output
+from ..records.messages import Message
 from . import code, written_calls
 
 _SHELLS = ("bash", "sh", "shell", "zsh", "console")
@@ -16,14 +17,14 @@ _MADE_UP_OUTPUT = re.compile(r"\b(?:outputs?|observation|stdout|prints|printed|g
 _FINISH_LINE = re.compile(r"^[\s*`>-]*(?:await )?finish\(", re.MULTILINE)
 _ANNOUNCEMENT = re.compile(
     r"""
-    (?:^|[.!?:]\s+|\n)\W{0,3}(?:(?:ok(?:ay)?|sure|alright|now|first|next|then|so)\W{1,3}){0,3}
-    (?:let\ me(?!\ know)|let['\u2019]s|let\ us
-      |i(?:['\u2019]ll|\ will|\ need\ to|\ should|(?:['\u2019]m|\ am)\ going\ to))
-    \ (?:\w+\ ){0,2}?
-    (?:analy[sz]e|begin|calculate|call|check|compute|count|examine|execute|explore|extract|find|fix|inspect|load|look
-      |parse|print|proceed|read|run|search|see|split|start|take|try|use|verify|wait|write)\b
-    (?:[^.!?:\n]|\.(?=\S))*[.!\u2026]*\s*\Z
-    | :\s*\Z
+    (?: \b(?:let\ me(?!\ know)|let['\u2019]s|let\ us
+           |(?:i|we)(?:['\u2019]ll|\ will|\ need\ to|\ should|(?:['\u2019]m|\ am)\ going\ to))
+        \ (?:\w+\ ){0,2}?
+        (?:add|analy[sz]e|begin|calculate|call|check|compute|count|examine|execute|explore|extract|filter|find|fix|get
+          |inspect|load|look|parse|print|proceed|read|run|search|see|split|start|sum|take|try|use|verify|wait|write)\b
+      | \bnext\ step(?::|\ is) | \b(?:one|just\ a)\ (?:moment|second)\b | \bplease\ wait\b | \bhold\ on\b )
+    (?:[^.!?:\n]|\.(?=\S))*+[.!\u2026]*+\s*\Z
+    | (?::|\.\.\.|\u2026)\s*\Z
     """,
     re.IGNORECASE | re.VERBOSE,
 )
@@ -38,6 +39,19 @@ class Situation(NamedTuple):
     seen_context: bool  # there is none, it was shown whole, or a cell has looked at it
     children_at_work: bool  # an answer would cancel them
     refused: str | None  # the reply before this one, if it was sent back
+
+
+class Sight:
+    """A model has seen its context once a cell has used it, and that cell or a later one has shown something."""
+
+    def __init__(self) -> None:
+        self.has_seen = False
+        self._used = False
+
+    def note(self, cell: str, outputs: Sequence[Output]) -> None:
+        if not self.has_seen:
+            self._used = self._used or code.uses(cell, "context")
+            self.has_seen = self._used and any(output["output_type"] != "error" for output in outputs)
 
 
 class Run(NamedTuple):

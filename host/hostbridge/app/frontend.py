@@ -15,7 +15,8 @@ from hostbridge_protocol import envelopes, values
 from hostbridge_protocol.envelopes import Envelope
 from hostbridge_protocol.errors import HostError
 
-from ..broker.broker import Port, Send
+from ..broker.backlog import Send
+from ..broker.port import Port
 from ..config import ConfigError, sources
 from ..kernels.approvals import KernelApprover
 from ..kernels.bridge import Bridge
@@ -50,7 +51,7 @@ async def serve(lifeline: socket.socket) -> None:
         host = None
         try:
             host = await exits.enter_async_context(Host(sources.load(), approver=approver))
-            port, greeting = host.broker, host.greeting()
+            port, greeting = host.broker, {"skills": host.skills.index(with_folders=True)}
             approver.broker = host.broker
         except ConfigError as error:
             logging.getLogger("hostbridge").error("%s", redact(str(error)))

@@ -1,42 +1,58 @@
-"""The host of one session: its table, its ledger and store, its agents and its sandbox, put together."""
+"""The host of one session: its parts, put together. No part sees this whole; each is given what it uses."""
 
 import contextlib
-import importlib
 import inspect
 import logging
 from collections.abc import Iterable, Iterator
-from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, NamedTuple, Self
 
-from ..agents import resume
-from ..agents.agent import Agent
+from ..agents.admission import Admission
+from ..agents.agent import new_agent_id
+from ..agents.briefing import Briefings
 from ..agents.family import Family
+from ..agents.lives import Lives
+from ..agents.prompting import Prompts
 from ..agents.tree import Tree
 from ..broker.approval import Approvals, Approver
 from ..broker.broker import Broker
-from ..broker.handler import Table, build_table
-from ..broker.plan import Plan, granted
-from ..config import Config, ConfigError
+from ..broker.caller import Caller
+from ..broker.handler import collect
+from ..broker.plan import granted
+from ..broker.table import Table
 from ..config.sources import LOCAL_FILE, Loaded
+from ..handlers.agents import Agents
+from ..handlers.compaction import Compaction
 from ..handlers.describe import describe
-from ..models.base import Model, Usage
+from ..handlers.goals import Goals
+from ..handlers.messages import Messages
+from ..handlers.models import Models
+from ..handlers.observation import Observation
+from ..handlers.refinement import Refinement
+from ..handlers.runtime import RuntimeNeeds
+from ..handlers.sandbox import Runs
+from ..handlers.session import Housekeeping
+from ..handlers.skills import SkillFiles
+from ..models.base import Model
 from ..models.calls import ModelCalls
 from ..models.catalog import Catalog
 from ..models.ledger import Ledger
 from ..processes import confinement, descriptors, recipes
 from ..processes.schemas import SchemaChecker
 from ..processes.template import ForkTemplate
+from ..records.events import Events
+from ..records.messages import Reply
+from ..records.rows import SessionRow
+from ..reports.live import CellViews
+from ..runtimes.admission import RuntimeAdmission
+from ..runtimes.local import LocalRuntimes
 from ..runtimes.runtime import Runtimes
 from ..sandbox.run.service import Sandboxes
 from ..skills.catalog import Skills
-from ..store.database import Database
-from ..store.history import History
+from ..store.contexts import Contexts
 from ..store.recorder import Recorder
+from ..store.store import Store, new_session_id
 from ..util import paths
-
-if TYPE_CHECKING:
-    from ..agents.prompting import Prompts
 
 # What a resume takes from the session's record. None of it is secret.
 RESUMED_SETTINGS = {"model", "agents", "budget", "features", "models"}
@@ -44,24 +60,9 @@ RESUMED_SETTINGS = {"model", "agents", "budget", "features", "models"}
 _log = logging.getLogger("hostbridge")
 
 
-def _families(config: Config) -> Iterator[type[Family]]:
-    """Only the families whose condition holds. Their order is the order of their hooks."""
-    features = config.features
-    for module, name, wanted in (
-        ("agents", "Agents", True),
-        ("sandbox", "Runs", True),
-        ("session", "Housekeeping", True),
-        ("skills", "SkillFiles", config.skills),
-        ("observation", "Observation", features.observe),
-        ("compaction", "Compaction", features.compact),
-        ("refinement", "Refinement", features.refine),
-        ("goals", "Goals", features.goals),
-        ("heartbeats", "Heartbeats", features.heartbeats),
-        ("messages", "Messages", features.messages),
-        ("mcp", "McpServers", config.mcp),
-    ):
-        if wanted:
-            yield getattr(importlib.import_module(f"hostbridge.handlers.{module}"), name)
+class Resumed(NamedTuple):
+    session: SessionRow
+    person_id: str | None
 
 
 class Host:
@@ -71,63 +72,76 @@ class Host:
         handlers: Iterable[object] = (),
         approver: Approver | None = None,
         model: Model | None = None,
-        resuming: str | None = None,
+        resumed: Resumed | None = None,
     ) -> None:
         self.config = config = descriptors.fitted(loaded.config)
+        self.resumed = resumed
         self._loaded = loaded
         self._sources = [*config.handlers, *handlers]
-        self.resumed = resuming
         self._exits = contextlib.AsyncExitStack()
-        self._own = build_table(self._sources)
+
+        self.events = events = Events()
+        self.store = store = Store(resumed.session.id if resumed else new_session_id())
+        Recorder(store, events, loaded.config.model_dump(mode="json", include=RESUMED_SETTINGS, exclude_none=True))
+        self.contexts = Contexts(store.folder, events)
+
+        self.table = Table(collect(self._sources))
         self.skills = Skills(config.skills, self._handler_files())
-        self.policy = self._policy()
-        settings = loaded.config.model_dump(mode="json", include=RESUMED_SETTINGS, exclude_none=True)
-        self.recorder = Recorder(Database(), settings, resuming)
-        self.history = History(self.recorder.database)
+        person = Caller("person", (resumed and resumed.person_id) or new_agent_id())
+        self.broker = Broker(
+            self.table, Approvals(approver, config.approval.expires_s), person, events, store.committed
+        )
+
         self.catalog = Catalog(config, model, loaded.hint)
         self.ledger = Ledger(config.budget)
-        self.models = ModelCalls(config, self.catalog, self.ledger, self.recorder, resumed=resuming is not None)
+        recall = self._recall if resumed or config.models.replay_cache else None
+        self.models = ModelCalls(config, self.catalog, self.ledger, events, store.committed, recall)
+
         self.schemas = SchemaChecker()
+        self.policy = self._policy()
         self.kernel_template = ForkTemplate(recipes.KERNELS)
-        self._cluster = None
+        cluster = None
         if config.cluster.ray_address:
             from ..cluster.placement import Cluster
 
-            self._cluster = Cluster(config, self.policy)
-        self.sandboxes = Sandboxes(config.sandbox, self.schemas, self._cluster)
-        self.tree = Tree(self)
-        self.families = [family(self) for family in _families(config)]
-        self._built_in = build_table(
-            [describe, *(one for family in self.families for one in family.handlers())], check=False
+            cluster = Cluster(config, self.policy)
+        self.sandboxes = Sandboxes(config.sandbox, self.schemas, cluster)
+        local = LocalRuntimes(self.kernel_template, self.policy, self.sandboxes, config.agents.cell_timeout_s)
+        self.runtimes: Runtimes = cluster.runtimes(local) if cluster else local
+
+        runtimes = RuntimeAdmission(config.agents.runtime, self.sandboxes.images)
+        self.admission = Admission(config, self.catalog, self.ledger, self.schemas, runtimes, self.contexts)
+        prompts = Prompts(config.agents.templates)
+        self.families: list[Family] = []
+        lives = Lives(
+            config.agents,
+            self.broker,
+            self.table,
+            self.runtimes,
+            self.skills,
+            self.models,
+            self.ledger,
+            self.schemas,
+            Briefings(config, self.catalog, self.table, self.skills, prompts),
+            store,
+            self.families,
         )
-        self.built_in = set(self._built_in)
-        self.person_only = [name for family in self.families for name in family.person_only]
-        self.table: Table = {}
-        self.broker = Broker(self.table, Plan({}), Approvals(approver, config.approval.expires_s), self.recorder)
-        self.rebuild_table()
-
-    @cached_property
-    def prompts(self) -> "Prompts":
-        from ..agents.prompting import Prompts
-
-        return Prompts(self.config.agents.templates)
-
-    @cached_property
-    def runtimes(self) -> Runtimes:
-        from ..runtimes.local import LocalRuntimes
-
-        local = LocalRuntimes(self.kernel_template, self.policy, self.sandboxes, self.config.agents.cell_timeout_s)
-        return self._cluster.runtimes(local) if self._cluster else local
+        self.tree = Tree(self.broker, lives, store, prompts)
+        CellViews(self.tree.agents, events)
+        self.families += self._families(prompts)
+        built_in = [describe, *(entry for family in self.families for entry in family.handlers())]
+        self.table.update(built_in=collect(built_in, check=False))
 
     async def __aenter__(self) -> Self:
         # Left in reverse: callers first, then what they use, and the store last of all.
-        self._exits.callback(self.recorder.close)
-        parts: list[Any] = [self.catalog, self.schemas, self.kernel_template, self.sandboxes, *self.families]
-        for part in parts:
+        parts: list[Any] = [self.store, self.contexts, self.catalog, self.schemas, self.kernel_template, self.sandboxes]
+        for part in (*parts, *self.families, self.runtimes, self.tree, self.broker):
             self._exits.push_async_callback(part.close)
-        self._exits.push_async_callback(self._close_agents)
         try:
-            self._seat_the_person()
+            await self.tree.open(self.resumed is not None)
+            if self.resumed:  # read again, now that no other host can add to it
+                session = await self.store.read(lambda history: history.session(self.store.session_id))
+                self.ledger.take_over(session.usage, session.seconds)
             for family in self.families:
                 await family.start()
         except BaseException:
@@ -145,15 +159,11 @@ class Host:
         """If agents can be expected, get the model's client and a few runtimes ready in the background."""
         if self.catalog.default:
             self.catalog.prepare()
-            self.runtimes.prepare(self.tree.default_runtime())
-
-    def greeting(self) -> dict[str, Any]:
-        """What the person's kernel is told when the host attaches."""
-        return {"skills": self.skills.index(with_folders=True)}
+            self.runtimes.prepare(self.admission.runtimes.default())
 
     def problems(self) -> list[str]:
         grants = {"agents.grants": self.config.agents.grants, "sandbox.grants": self.config.sandbox.grants}
-        names = [*self.table, "sandbox.workspace", "sandbox.native"]
+        names = [*self.table.plan.handlers, "sandbox.workspace", "sandbox.native"]
         idle = [
             f'{setting} names "{grant}", which matches no handler'
             for setting, listed in grants.items()
@@ -163,47 +173,60 @@ class Host:
         reported = (problem for family in self.families for problem in family.problems())
         return [*filter(None, [self._loaded.hint]), *self.skills.problems, *reported, *idle]
 
-    def reload(self) -> None:
-        """Agents and Runs that have started keep their Plans. If a handler file is broken, nothing changes."""
-        own = build_table(self._sources, reload=True)
-        self._check_names(own)
-        self._own, self.skills = own, Skills(self.config.skills, self._handler_files())
-        self.rebuild_table()
-
-    def rebuild_table(self) -> None:
-        self._check_names(self._own)
-        tools = {entry.name: entry for family in self.families for entry in family.tools()}
-        self.table.clear()
-        self.table.update(tools | self._own | self._built_in)
-        self.broker.plan = Plan(self.table)
-
-    def _check_names(self, own: Table) -> None:
-        for name in own.keys() & self.built_in:
-            raise ConfigError(f'"{name}" is a built-in type; give your handler another name')
-
-    def _seat_the_person(self) -> None:
-        roots = []
-        if self.resumed:
-            self.recorder.claim()
-            roots = resume.restore(self)
-            self.ledger.take_over(
-                sum((root.tree_usage for root in roots), Usage()),
-                self.history.session(self.resumed)["seconds"],
-            )
-        self.person = next((root for root in roots if root.task is None), None) or self.tree.add(
-            Agent("you", None, None)
+    def _families(self, prompts: Prompts) -> Iterator[Family]:
+        """Their order is the order of their hooks."""
+        config, agents, features = self.config, self.tree.agents, self.config.features
+        yield Agents(self.tree, self.admission, self.store, self.events)
+        yield Models(
+            agents, self.catalog, self.models, self.ledger, self.events, config.agents.max_model_calls_in_flight
         )
-        self.person.broker, self.broker.agent_id = self.broker, self.person.id
-        self.recorder.agent(self.person)
+        yield RuntimeNeeds(agents, self.contexts)
+        yield Runs(agents, self.sandboxes, config.agents.grants)
+        yield Housekeeping(agents, self.skills, self._status, self._reload)
+        if config.skills:
+            yield SkillFiles(agents, self.skills)
+        if features.observe:
+            yield Observation(agents, self.store)
+        if features.compact:
+            yield Compaction(agents)
+        if features.refine:
+            yield Refinement(agents, self.store, self.broker.approvals, prompts)
+        if features.goals:
+            yield Goals(agents, prompts)
+        if features.heartbeats:
+            from ..handlers.heartbeats import Heartbeats
 
-    async def _close_agents(self) -> None:
-        await self.broker.close()
-        await self.tree.close()
-        if "runtimes" in vars(self):
-            await self.runtimes.close()
+            yield Heartbeats(agents, prompts)
+        if features.messages:
+            yield Messages(agents, prompts)
+        if config.mcp:
+            from ..handlers.mcp import McpServers
+
+            yield McpServers(agents, config.mcp, self.table, self.schemas)
+
+    def _status(self) -> dict[str, Any]:
+        return {
+            "session_id": self.store.session_id,
+            "model": self.catalog.default,
+            "runtime": self.admission.runtimes.default(),
+            "usage": self.ledger.usage.to_dict(),
+            "budget": self.ledger.budget.model_dump(),
+            "skills": self.skills.index(),
+            "own_handlers": sorted(self.table.plan.handlers.keys() - self.table.built_in.keys()),
+            "problems": self.problems(),
+        }
+
+    def _reload(self) -> None:
+        """Agents and Runs that have started keep their Plans. If a handler file is broken, nothing changes."""
+        self.table.update(own=collect(self._sources, reload=True))
+        self.skills.load(self._handler_files())
+
+    async def _recall(self, key: str) -> Reply | None:
+        within = None if self.config.models.replay_cache else self.store.session_id
+        return await self.store.read(lambda history: history.recorded_reply(key, within))
 
     def _handler_files(self) -> list[Path]:
-        functions = (inspect.unwrap(entry.function) for entry in self._own.values())
+        functions = (inspect.unwrap(entry.function) for entry in self.table.own.values())
         files = {getattr(getattr(function, "__code__", None), "co_filename", "") for function in functions}
         return [Path(file) for file in {*files, *map(str, self._sources)} if file.endswith(".py")]
 

@@ -1,25 +1,23 @@
 """`Sandbox`: sandboxed Runs from Python, with no kernel or session."""
 
-import asyncio
-from collections.abc import AsyncIterable, Awaitable, Coroutine, Iterable, Sequence
+from collections.abc import AsyncIterable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from hostbridge_protocol import answers
 from hostbridge_protocol.runs import RunResponse
 
 from ..broker.approval import Approvals, Approver
 from ..broker.broker import Broker
-from ..broker.handler import build_table
-from ..broker.plan import Plan
+from ..broker.handler import collect
+from ..broker.table import Table
 from ..config import SandboxConfig, validated
 from ..handlers.describe import describe
 from ..processes.schemas import SchemaChecker
 from ..sandbox.backend import OnOutput
 from ..sandbox.run.service import Requester, Sandboxes
+from ..util.door import Door
 from ..util.progress import show_step
-
-T = TypeVar("T")
 
 
 class Sandbox:
@@ -37,10 +35,9 @@ class Sandbox:
         approval_expires_s: float = 600,
         **config: Any,
     ) -> None:
-        own = build_table(handlers)
+        own = collect(handlers)
         self.config = validated(SandboxConfig, {"grants": list(own), **config}, "the sandbox's configuration")
-        table = own | build_table([describe], check=False)
-        self._broker = Broker(table, Plan(table), Approvals(approver, approval_expires_s), None)
+        self._broker = Broker(Table(own | collect([describe], check=False)), Approvals(approver, approval_expires_s))
         self._service: Sandboxes | None = None
 
     @classmethod
@@ -48,11 +45,11 @@ class Sandbox:
         """The sandbox of a running host, which that host closes."""
         sandbox = cls.__new__(cls)
         sandbox.config, sandbox._service, sandbox._broker = service.config, service, broker
-        sandbox._loop = asyncio.get_running_loop()
+        sandbox._door = Door()
         return sandbox
 
     async def __aenter__(self) -> Self:
-        self._schemas, self._loop = SchemaChecker(), asyncio.get_running_loop()
+        self._schemas, self._door = SchemaChecker(), Door()
         self._service = Sandboxes(self.config, self._schemas)
         return self
 
@@ -86,25 +83,20 @@ class Sandbox:
             "image": image,
         }
         caller = Requester(self._broker, on_output=on_output, on_step=show_step)
-        return await self._at_home(self._open().run(request, caller, source))
+        return await self._door.run(self._open().run(request, caller, source))
 
     async def submit(self, request: bytes | dict[str, Any]) -> RunResponse:
         """Run a whole request that came from elsewhere, as a dict or as undecoded JSON."""
-        return await self._at_home(self._open().run(request, Requester(self._broker, on_step=show_step)))
+        return await self._door.run(self._open().run(request, Requester(self._broker, on_step=show_step)))
 
     async def prepare(self, setup_code: str, *, inputs: Any = None) -> "Image":
         """Run `setup_code` once, with no grants, and keep the state that it leaves. HostError if it fails."""
         preparing = self._open().prepare(setup_code, inputs, Requester(self._broker, on_step=show_step))
-        return Image(await self._at_home(preparing), self)
+        return Image(await self._door.run(preparing), self)
 
     def cancel(self, run_id: str | None = None) -> int:
         """End the Runs of that id, or all, with the status `cancelled`, from any thread. Returns their number."""
         return self._open().cancel(run_id)
-
-    def _at_home(self, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
-        if asyncio.get_running_loop() is self._loop:
-            return work
-        return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
 
     def _open(self) -> Sandboxes:
         if self._service is None:

@@ -4,25 +4,25 @@ import asyncio
 import contextlib
 import os
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 from hostbridge_protocol import answers
-from hostbridge_protocol.envelopes import CellRef
-from hostbridge_protocol.environment import without_keys
 from hostbridge_protocol.errors import HostError
 
-from ..agents import resume
+from ..agents.admission import ChildOptions
 from ..agents.agent import Agent
-from ..agents.tree import ChildOptions
 from ..broker.approval import Approver
 from ..config import sources, validated
-from ..kernels.kernel import Kernel
-from ..models.base import Usage
 from ..records.cells import Cell
+from ..records.usage import Usage
+from ..runtimes.person import PersonRuntime
+from ..runtimes.runner import CellRunner
+from ..runtimes.runtime import RuntimeSpec
 from ..store.database import Database
 from ..store.history import History
-from .host import Host
+from .host import Host, Resumed
 from .sandbox import Sandbox
 
 
@@ -48,24 +48,23 @@ class Session:
         **settings: Any,
     ) -> None:
         model = settings.pop("model") if hasattr(settings.get("model"), "complete") else None
-        recorded: dict[str, Any] = {}
-        if resume is not None:
-            with contextlib.closing(Database()) as database:
-                resume = History(database).find(resume)
-                recorded = History(database).session(resume)["settings"]
+        resumed = None if resume is None else _look_up(resume)
         file, base = (Path(path) if path else None for path in (config, base_config))
-        self._host = Host(sources.load(file, [recorded, settings], base), handlers, approver, model, resume)
+        loaded = sources.load(file, [resumed.session.settings if resumed else {}, settings], base)
+        self._host = host = Host(loaded, handlers, approver, model, resumed)
         self._with_kernel = kernel
-        self._cwd = os.path.abspath(cwd or os.curdir)
-        self._kernel: Kernel | None = None
+        self._runner = CellRunner(
+            partial(PersonRuntime, host.kernel_template, os.path.abspath(cwd or os.curdir)),
+            host.broker,
+            lambda: RuntimeSpec(skills=host.skills.index(with_folders=True)),
+        )
         self._turn = asyncio.Lock()
-        self._cells = 0
         self._open = False
 
     @property
     def id(self) -> str:
         """What `hostbridge sessions` calls this session."""
-        return self._host.recorder.session_id
+        return self._host.store.session_id
 
     @property
     def usage(self) -> Usage:
@@ -80,7 +79,7 @@ class Session:
     @property
     def roots(self) -> list[Agent]:
         """The agents that `ask` has started, oldest first."""
-        return [agent for agent in self._host.tree.agents.values() if agent.parent is None and agent.task]
+        return [agent for agent in self._host.tree.roots if agent.spec]
 
     async def __aenter__(self) -> Self:
         host = self._host
@@ -90,10 +89,10 @@ class Session:
         self._open = True
         try:
             if host.resumed:
-                self._cells = len(host.history.cells(host.person.id))
-                resume.revive(host, host.person)
+                self._runner.count = await host.store.read(lambda history: history.cell_count(host.tree.person.id))
+                host.tree.revive(host.tree.person)
             if self._with_kernel:
-                await self._start_kernel()
+                await self._runner.ready()
             host.warm_up()
         except BaseException:
             await self.__aexit__()
@@ -104,7 +103,7 @@ class Session:
         self._open = False
         try:
             await self._host.broker.close()
-            await self._stop_kernel()
+            await self._runner.close()
         finally:
             await self._host.__aexit__()
 
@@ -115,44 +114,44 @@ class Session:
         """
         self._check_open()
         async with self._turn:
-            kernel = self._kernel or await self._start_kernel()
-            running = asyncio.create_task(self._run(kernel, code))
+            await self._runner.ready()
+            running = asyncio.create_task(self._runner.execute(code, timeout))
             try:
-                if not (await asyncio.wait([running], timeout=timeout))[0]:
-                    await kernel.stop_cell("timeout")
+                await asyncio.wait([running])
             finally:
                 if not running.done():  # the caller was cancelled, and the cell goes with it
-                    await kernel.stop_cell("interrupted")
+                    await self._runner.interrupt()
                 cell = await running
             return cell
 
     async def interrupt(self) -> None:
         """Stop the running cell, if there is one."""
         await asyncio.sleep(0)  # a cell whose task was only just created counts as running
-        if self._kernel and self._turn.locked():
+        if self._turn.locked():
             await asyncio.sleep(0)
-            await self._kernel.stop_cell("interrupted")
+            await self._runner.interrupt()
 
     async def restart(self) -> None:
         """Get a new kernel. Children, goals, messages and usage are the host's, and stay."""
         self._check_open()
         await self.interrupt()
         async with self._turn:
-            await self._stop_kernel()
-            await self._start_kernel()
+            await self._runner.close()
+            await self._runner.ready()
 
     async def ask(self, prompt: str, *, context: Any = None, output_schema: Any = None, **options: Any) -> Any:
         """Start a root agent in a runtime of its own, and return its answer. The options are `rlm.run`'s."""
         self._check_open()
-        tree = self._host.tree
+        admission = self._host.admission
         checked = validated(ChildOptions, {**options, "output_schema": answers.json_schema(output_schema)}, "ask()")
-        task = await tree.admit(prompt, checked, None, None)
+        spec = await admission.admit(prompt, checked, None, None)
         if context is not None:
-            checked.context_handle = (await tree.contexts.put(context)).handle
-        root = tree.spawn(await tree.with_context(task, checked), None, checked.name)
+            checked.context_handle = (await admission.contexts.put(context)).handle
+        with admission.contexts.offered([checked.context_handle]):
+            root = self._host.tree.spawn(await admission.with_context(spec, checked), None, checked.name)
 
         async def send_back(problem: str) -> Any:
-            resume.mend(self._host, root, problem)
+            self._host.tree.mend(root, problem)
             return await self._see_through(root)
 
         return await answers.mended(await self._see_through(root), output_schema, send_back)
@@ -166,7 +165,7 @@ class Session:
         if root.life and prompt:
             raise HostError("the root agent is still at work", "conflict")
         if not root.life and (prompt or root.status != "completed"):
-            resume.revive(self._host, root, prompt)
+            self._host.tree.revive(root, prompt)
         return await self._see_through(root)
 
     async def wait(self) -> None:
@@ -179,33 +178,14 @@ class Session:
         finally:
             root.cancel("its caller was cancelled")
 
-    async def _run(self, kernel: Kernel, code: str) -> Cell:
-        host = self._host
-        self._cells = number = self._cells + 1
-        host.broker.cell = CellRef(str(number), code)
-        host.recorder.cell_started(host.person.id, number, None, code)
-        cell = await kernel.execute(code)
-        host.recorder.cell_ended(host.person.id, number, cell)
-        if cell.lost_state:
-            await self._stop_kernel()
-        return cell
-
-    async def _start_kernel(self) -> Kernel:
-        kernel = Kernel(self._host.kernel_template, {"env": without_keys(os.environ), "cwd": self._cwd})
-        try:
-            await kernel.launch()
-            await kernel.attach(self._host.broker, self._host.greeting())
-        except BaseException:
-            await kernel.close()
-            raise
-        self._kernel = kernel
-        return kernel
-
-    async def _stop_kernel(self) -> None:
-        kernel, self._kernel = self._kernel, None
-        if kernel:
-            await kernel.close(graceful=True)
-
     def _check_open(self) -> None:
         if not self._open:
             raise RuntimeError("use the Session inside `async with Session(...) as session:`")
+
+
+def _look_up(name: str) -> Resumed:
+    """It only reads, so no writer holds it up."""
+    with contextlib.closing(Database()) as database:
+        history = History(database)
+        session_id = history.find(name)
+        return Resumed(history.session(session_id), history.person_id(session_id))

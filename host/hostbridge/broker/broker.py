@@ -1,6 +1,6 @@
 """The broker: every call from a kernel or a guest passes it on the way to a handler.
 
-    received -> [Plan, identity, schema, budget] -> [approval] -> [journal] -> dispatched -> settled
+    received -> [Plan, identity, schema, budget] -> [approval] -> [commit] -> dispatched -> settled
 
 A call may be settled at any point, and exactly once. `receipt.dispatched` is set in the same turn of the
 loop in which the handler starts, so a call settled without it has provably not run.
@@ -12,25 +12,28 @@ import inspect
 import logging
 import sys
 from collections import Counter
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Iterable
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Final
 
 from hostbridge_protocol import envelopes, values
-from hostbridge_protocol.envelopes import CellRef, Envelope
-from hostbridge_protocol.errors import Effects, HostError, describe
+from hostbridge_protocol.envelopes import Envelope
+from hostbridge_protocol.errors import Code, Effects, ForeignCode, HostError, describe
 from hostbridge_protocol.runs import Receipt
 from hostbridge_protocol.text import clip
 
+from ..records.events import CallDispatching, CallSettled, Commit, Events
 from ..util.clock import Clock
 from ..util.secrets import redact
 from ..util.threads import ThreadLimit
 from .approval import ApprovalRequest, Approvals
-from .backlog import Backlog
-from .backlog import Send as Send
+from .backlog import Backlog, Send
+from .caller import Caller
 from .context import Context
 from .handler import Handler
 from .plan import Plan
+from .port import Origin
+from .table import Table
 
 MAX_IN_FLIGHT = 100_000
 CLOSE_GRACE_S = 5.0
@@ -41,25 +44,9 @@ _UNWIND_S = 1.0
 # A handler that never waits is then answered within this turn of the loop.
 _EAGER: dict[str, Any] = {"eager_start": True} if sys.version_info >= (3, 12) else {}
 
+_SOMEONE, _ANYWHERE = Caller(), Origin()
+
 _log = logging.getLogger("hostbridge")
-
-
-class Port(Protocol):
-    """The broker as a runtime sees it."""
-
-    def submit(self, call_id: str, data: Envelope, send: Send) -> None: ...
-
-    def cancel(self, call_id: str) -> None: ...
-
-    def cancel_all(self) -> None:
-        """The runtime has gone."""
-
-
-class Journal(Protocol):
-    def dispatching(self, broker: "Broker", receipt: Receipt, writes: bool) -> Awaitable[None] | None:
-        """The handler is about to start. It does not if this fails."""
-
-    def settled(self, broker: "Broker", receipt: Receipt) -> None: ...
 
 
 class _Call:
@@ -77,71 +64,88 @@ class _Call:
 
 
 class Broker:
-    """Serves one caller: a person's kernel, an agent or a Run."""
+    """Serves one caller: a person's kernel, an agent or a Run. Who that is, and its Plan, never change."""
 
     def __init__(
         self,
-        table: Mapping[str, Handler],
-        plan: Plan,
+        table: Table,
         approvals: Approvals,
-        journal: Journal | None,
-        agent_id: str | None = None,
-        run_id: str | None = None,
+        caller: Caller = _SOMEONE,
+        events: Events | None = None,
+        commit: Commit | None = None,
+        *,
+        plan: Plan | None = None,
         clock: Clock | None = None,
         parent: "Broker | None" = None,
     ) -> None:
-        self.table = table
-        self.plan = plan
-        self.approvals = approvals
-        self.journal = journal
-        self.agent_id = agent_id
-        self.run_id = run_id
-        self.clock = clock or Clock()
-        self.cell: CellRef | None = None  # the active cell, else the last: for requests that name none
-        self.refusal: Callable[[Handler], HostError | None] | None = None
-        self.effects: Effects = "not_started"
-        self.delegated = parent is not None
-        self.calls: dict[str, _Call] = {}
+        self.caller: Final = caller
+        self.events: Final = events or Events()
+        self.approvals: Final = approvals
+        self.calls: Final[dict[str, _Call]] = {}
+        self._table = table
+        self._plan = plan
+        self._commit = commit
+        self._clock = clock
+        self._effects: Effects = "not_started"
         # A delegate cannot renew its budgets by delegating further; a person's Runs each have their own.
-        self._lineage: list[Broker] = [self, *(parent._lineage if parent and parent.delegated else ())]
+        self._lineage: list[Broker] = [self, *(parent._lineage if parent and not parent.caller.is_person else ())]
         self._spent: Counter[str] = Counter()
         self._total = 0
         self._seen: set[str] = set()
         self._seen_before: set[str] = set()
         self._unwinding: set[asyncio.Task[None]] = set()
         self._agents_threads: ThreadLimit = parent._agents_threads if parent else ThreadLimit(_THREADS_OF_ALL_AGENTS)
-        if parent and run_id:  # a thread can outlive the Run that it served
+        if parent and caller.run_id:  # a thread can outlive the Run that it served
             self._threads: ThreadLimit = parent._threads
         else:
             self._threads = ThreadLimit(_THREADS_OF_A_CALLER, self._agents_threads if parent else None)
         self._closed = False
 
+    @property
+    def plan(self) -> Plan:
+        """The person has the whole table, as it is now."""
+        return self._plan or self._table.plan
+
+    @property
+    def effects(self) -> Effects:
+        """Of all its calls together."""
+        return self._effects
+
     def delegate(
         self,
-        plan: Plan,
-        journal: Journal | None,
-        agent_id: str | None,
-        run_id: str | None,
-        clock: Clock | None,
+        caller: Caller,
+        *grants: Iterable[str],
+        max_calls: int | None = None,
+        clock: Clock | None = None,
+        events: Events | None = None,
     ) -> "Broker":
-        """The broker of a Run or a child that this caller starts."""
-        return Broker(self.table, plan, self.approvals, journal, agent_id, run_id, clock, self)
+        """The broker of a Run or a child that this caller starts. It gets what each of the `grants` names.
 
-    def submit(self, call_id: str, data: Envelope, send: Send) -> None:
+        `clock` stands still while one of its calls waits for a person or a child.
+        """
+        plan = self.plan
+        for granted in grants or [()]:
+            plan = plan.narrow(granted, max_calls, caller.audiences)
+        events = events or self.events
+        return Broker(self._table, self.approvals, caller, events, self._commit, plan=plan, clock=clock, parent=self)
+
+    def submit(self, call_id: str, data: Envelope, send: Send, origin: Origin = _ANYWHERE) -> None:
         if self._repeats(call_id):
             self._record(Receipt(str(data.get("type"))[:256], call_id, "denied", code="duplicate_call"))
             return
-        call = self.calls[call_id] = _Call(call_id, send, Clock(self.clock))
+        call = self.calls[call_id] = _Call(call_id, send, Clock(self._clock))
         try:
             request = envelopes.read_request(data)
             call.receipt.capability = request.type
-            named = self.plan.handlers.get(request.type)
+            handlers = self.plan.handlers
+            named = handlers.get(request.type)
             if named and request.args:
                 named.name_arguments(request.args, request.payload)
             packed = values.pack(request.payload)
             call.receipt.arguments_sha256 = _digest(packed) if named is None or named.digests else None
-            entry = self._look_up(request.type)
-            context = Context(self, request.cell or self.cell, call.clock, partial(self._emit, call))
+            entry = self._admit(request.type, named, origin)
+            origin = Origin(request.cell, origin.incomplete) if request.cell else origin
+            context = Context(self, self.caller, handlers, origin, call.clock, partial(self._emit, call))
             arguments = entry.signature.arguments(request.payload, packed, context)
             self._spend(entry)
         except HostError as error:
@@ -197,20 +201,26 @@ class Broker:
         self._seen.add(call_id)
         return False
 
-    def _look_up(self, name: str) -> Handler:
+    def _admit(self, name: str, entry: Handler | None, origin: Origin) -> Handler:
         if self._closed:
             raise HostError("the session is closing", "host_gone")
-        entry = self.plan.handlers.get(name)
         if entry is None:
-            if name not in self.table:
-                raise HostError(f'host request type "{name}" is not available in this session', "not_available")
-            setting = "sandbox.grants" if self.run_id else "agents.grants"
-            raise HostError(f'"{name}" is not granted to this caller; the host\'s {setting} decides', "denied")
-        if self.refusal and (error := self.refusal(entry)):
-            raise error
+            raise self._why_not(name)
+        if origin.incomplete and entry.writes:
+            raise HostError(f'"{name}" writes, which is denied until the source is complete', "denied")
         if len(self.calls) > MAX_IN_FLIGHT:
             raise HostError(f"{MAX_IN_FLIGHT:,} requests are in flight; await some first", "overloaded")
         return entry
+
+    def _why_not(self, name: str) -> HostError:
+        entry = self._table.plan.handlers.get(name)
+        if entry is None or (entry.audience == "top" and self.caller.depth):
+            return HostError(f'host request type "{name}" is not available in this session', "not_available")
+        if entry.audience not in self.caller.audiences:
+            whom = "the person's own cells" if entry.audience == "person" else "cells, and not for a Run"
+            return HostError(f'"{name}" is not granted to this caller: it is for {whom}', "denied")
+        setting = "sandbox.grants" if self.caller.run_id else "agents.grants"
+        return HostError(f'"{name}" is not granted to this caller; the host\'s {setting} decides', "denied")
 
     def _spend(self, entry: Handler) -> None:
         for broker in self._lineage:
@@ -233,9 +243,10 @@ class Broker:
     ) -> None:
         try:
             if entry.approval:
-                await self.approve(entry.name, payload, context)
-            if self.journal and (recording := self.journal.dispatching(self, call.receipt, call.writes)):
-                await recording
+                await self._approve(entry.name, payload, context)
+            self.events.publish(CallDispatching(self.caller.agent_id, self.caller.run_id, call.receipt, call.writes))
+            if call.writes and self._commit:
+                await self._commit()
             if entry.timeout_s is not None:
                 call.clock.start(entry.timeout_s, partial(self._time_out, call, entry.timeout_s))
             if entry.is_async:
@@ -266,11 +277,11 @@ class Broker:
             await call.send.wait(call.size)
         call.receipt.dispatched, call.waits_for = True, None
 
-    async def approve(self, name: str, payload: dict[str, Any], context: Context) -> None:
-        caller = "Sandboxed code" if self.run_id else f"The agent {self.agent_id}" if self.delegated else "Your cell"
+    async def _approve(self, name: str, payload: dict[str, Any], context: Context) -> None:
+        caller = self.caller
         with context.waiting():
             await self.approvals.obtain(
-                ApprovalRequest(name, payload, self.agent_id, self.run_id, context.cell_source, caller)
+                ApprovalRequest(name, payload, caller.agent_id, caller.run_id, context.cell_source, str(caller))
             )
 
     def _emit(self, call: _Call, packed: values.Packed) -> None:
@@ -281,7 +292,7 @@ class Broker:
         why = f": it was waiting for {call.waits_for}" if call.waits_for else ""
         self._cut(call, "timeout", f"did not finish within {seconds:g} s{why}")
 
-    def _cut(self, call: _Call, code: str, what: str) -> None:
+    def _cut(self, call: _Call, code: Code, what: str) -> None:
         """Settle first: a handler that ignores its cancellation cannot hold up the caller."""
         task = call.task
         self._fail(call, HostError(f'"{call.receipt.capability}" {what}', code))
@@ -298,7 +309,7 @@ class Broker:
             effects = "settled" if finished else "ambiguous"
         receipt.outcome = "ambiguous" if effects == "ambiguous" else "error" if receipt.dispatched else "denied"
         receipt.code = error.code
-        reply = envelopes.failure(HostError(clip(redact(str(error)), 20_000), str(error.code), effects))
+        reply = envelopes.failure(HostError(clip(redact(str(error)), 20_000), ForeignCode(str(error.code)), effects))
         self._settle(call, values.pack(reply), effects)
 
     def _settle(self, call: _Call, packed: values.Packed, effects: Effects) -> None:
@@ -308,13 +319,12 @@ class Broker:
         call.clock.stop()
         if call.timer:
             call.timer.cancel()
-        if effects != "not_started" and self.effects != "ambiguous":
-            self.effects = effects
+        if effects != "not_started" and self._effects != "ambiguous":
+            self._effects = effects
         self._record(call.receipt)
 
     def _record(self, receipt: Receipt) -> None:
-        if self.journal:
-            self.journal.settled(self, receipt)
+        self.events.publish(CallSettled(self.caller.agent_id, self.caller.run_id, receipt))
 
 
 def _digest(packed: values.Packed) -> str:

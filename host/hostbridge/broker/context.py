@@ -2,77 +2,75 @@
 
 import asyncio
 import os
-import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hostbridge_protocol import envelopes, values
 from hostbridge_protocol.errors import HostError
 
 from ..util.clock import Clock
-
-if TYPE_CHECKING:
-    from .broker import Broker
+from ..util.door import Door
+from .caller import Caller
+from .port import Origin, Requests
 
 
 class Context:
     """A handler receives this in a parameter annotated `Context`."""
 
-    __slots__ = ("_loop", "_send", "_thread", "broker", "cell", "clock")
+    __slots__ = ("_broker", "_door", "_origin", "_send", "caller", "clock", "handlers")
 
     def __init__(
         self,
-        broker: "Broker",
-        cell: envelopes.CellRef | None,
+        broker: Requests,
+        caller: Caller,
+        handlers: Mapping[str, Any],
+        origin: Origin,
         clock: Clock,
         send: Callable[[values.Packed], None],
     ) -> None:
-        self.broker = broker
-        self.cell = cell
+        self.caller = caller
+        self.handlers = handlers  # those of the caller's Plan
         self.clock = clock
+        self._broker = broker
+        self._origin = origin
         self._send = send
-        self._loop = asyncio.get_running_loop()
-        self._thread = threading.get_ident()
+        self._door = Door()
 
     @property
     def agent_id(self) -> str | None:
         """The agent that called, or whose Run did. None in a `Sandbox` that has no session."""
-        return self.broker.agent_id
+        return self.caller.agent_id
 
     @property
     def run_id(self) -> str | None:
         """The sandboxed Run that called, if one did."""
-        return self.broker.run_id
+        return self.caller.run_id
 
     @property
     def cell_id(self) -> str | None:
-        return self.cell and self.cell.id
+        return self._origin.cell and self._origin.cell.id
 
     @property
     def cell_source(self) -> str | None:
         """The code of the calling cell or Run, as the caller reports it."""
-        return self.cell and self.cell.source
+        return self._origin.cell and self._origin.cell.source
 
     def emit(self, kind: str = "progress", /, **fields: Any) -> None:
         """Send the caller an event before the reply. A sync handler may call this too."""
-        packed = values.pack(envelopes.event(kind, fields))
-        if threading.get_ident() == self._thread:
-            self._send(packed)
-        else:
-            self._loop.call_soon_threadsafe(self._send, packed)
+        self._door.call(self._send, values.pack(envelopes.event(kind, fields)))
 
     async def request(self, type: str, payload: dict[str, Any] | None = None) -> Any:
         """Call another handler with the caller's own authority: its Plan, budgets and approvals all apply."""
         heard: asyncio.Queue[values.Packed] = asyncio.Queue()
         call_id = os.urandom(8).hex()
-        request = {"type": type, "payload": payload, "cell": self.cell and self.cell._asdict()}
-        self.broker.submit(call_id, request, lambda _, packed: heard.put_nowait(packed))
+        request = {"type": type, "payload": payload}
+        self._broker.submit(call_id, request, lambda _, packed: heard.put_nowait(packed), self._origin)
         try:
             while (data := values.unpack(*(packed := await heard.get())))["status"] == "event":
                 self._send(packed)
         finally:
-            self.broker.cancel(call_id)
+            self._broker.cancel(call_id)
         if isinstance(outcome := envelopes.outcome(data), HostError):
             raise outcome
         return outcome

@@ -1,4 +1,4 @@
-"""The handler table: `@handler` functions by request type."""
+"""Handlers: typed functions, each offered under a request type."""
 
 import importlib
 import inspect
@@ -14,6 +14,7 @@ from hostbridge_protocol.errors import HostError, describe
 from hostbridge_protocol.schemas import parameters
 
 from ..config import ConfigError
+from .caller import Audience
 from .signatures import Signature, TypedSignature
 
 Effect = Literal["pure", "workspace_read", "workspace_write", "external_read", "external_write"]
@@ -35,6 +36,7 @@ class Handler:
     max_calls: int | None = None
     is_async: bool = True
     digests: bool = True  # in its receipts
+    audience: Audience = "anyone"
 
     @property
     def writes(self) -> bool:
@@ -57,9 +59,6 @@ class Handler:
         }
 
 
-Table = dict[str, Handler]
-
-
 def handler(
     name: str,
     *,
@@ -67,22 +66,28 @@ def handler(
     approval: bool = False,
     timeout_s: float | None = 300,
     max_calls: int | None = None,
+    audience: Audience = "anyone",
 ) -> Callable[[F], F]:
     """Offer a function to cells as the request type `name`. The function itself stays as it is.
 
     Its annotations validate arguments and result, and its docstring describes it to people and models.
     `max_calls` is counted per Run, per person's session, and per agent together with all below it.
+    No grant gives it to a caller outside its `audience`.
     """
     if not isinstance(name, str) or not _NAME.fullmatch(name):
         raise TypeError(f'a handler needs a dotted name, as in @handler("math.add"); got {name!r}')
     if effect not in get_args(Effect):
         raise ValueError(f"effect must be one of {', '.join(get_args(Effect))}; got {effect!r}")
+    if audience not in get_args(Audience):
+        raise ValueError(f"audience must be one of {', '.join(get_args(Audience))}; got {audience!r}")
 
     def mark(function: F) -> F:
         is_async = inspect.iscoroutinefunction(function)
         description = inspect.getdoc(function) or ""
         signature = TypedSignature(function)
-        entry = Handler(name, function, signature, description, effect, approval, timeout_s, max_calls, is_async)
+        entry = Handler(
+            name, function, signature, description, effect, approval, timeout_s, max_calls, is_async, audience=audience
+        )
         setattr(function, _MARK, entry)
         return function
 
@@ -107,9 +112,9 @@ def handlers_in(source: object, reload: bool = False) -> Iterator[Handler]:
             yield from handlers_in(function if is_module else getattr(source, function.__name__))
 
 
-def build_table(sources: Iterable[object], *, check: bool = True, reload: bool = False) -> Table:
+def collect(sources: Iterable[object], *, check: bool = True, reload: bool = False) -> dict[str, Handler]:
     """With `check`, annotations that pydantic cannot use fail here and not at the first call."""
-    table: Table = {}
+    table: dict[str, Handler] = {}
     for source in sources:
         for entry in handlers_in(source, reload):
             if table.setdefault(entry.name, entry).function != entry.function:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 from types import MappingProxyType
 
+from .caller import Audience
 from .handler import Handler
 
 
@@ -21,13 +22,19 @@ class Plan:
         self.max_calls = max_calls
         self._narrowed: dict[object, Plan] = {}
 
-    def narrow(self, grants: Iterable[str], max_calls: int | None = None, never: Iterable[str] = ()) -> "Plan":
-        """What `grants` names and `never` does not. Every Run asks for the same, so the answer is kept."""
-        key = grants, never, _ = tuple(grants), tuple(never), max_calls
+    def narrow(
+        self, grants: Iterable[str], max_calls: int | None = None, audiences: frozenset[Audience] | None = None
+    ) -> "Plan":
+        """What `grants` names, of what is meant for `audiences`. Every Run asks for the same, so the answer is kept."""
+        key = grants, _, _ = tuple(grants), audiences, max_calls
         if key not in self._narrowed:
             limits = [limit for limit in (self.max_calls, max_calls) if limit is not None]
-            names = (name for name in self.handlers if granted(name, grants) and not granted(name, never))
-            self._narrowed[key] = Plan({name: self.handlers[name] for name in names}, min(limits, default=None))
+            kept = {
+                name: entry
+                for name, entry in self.handlers.items()
+                if granted(name, grants) and (audiences is None or entry.audience in audiences)
+            }
+            self._narrowed[key] = Plan(kept, min(limits, default=None))
         return self._narrowed[key]
 
     @cached_property

@@ -82,7 +82,7 @@ def drive(work: Callable[[Session], Awaitable[Any]], **keywords: Any) -> None:
                     return await work(session)
         finally:
             if session.usage.calls:
-                click.secho(f"Session {session.id} · {usage_text(vars(session.usage))}", dim=True, err=True)
+                click.secho(f"Session {session.id} · {usage_text(session.usage.to_dict())}", dim=True, err=True)
 
     try:
         with contextlib.redirect_stdout(sys.stderr):

@@ -1,10 +1,10 @@
 """`hostbridge doctor`: tries each part for real, and names the fix for what fails."""
 
 import asyncio
-import contextlib
 import os
 import sys
 from collections.abc import Awaitable, Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +15,16 @@ from hostbridge_protocol.errors import HostError
 from hostbridge_protocol.text import plain
 
 from ..app.host import Host
-from ..broker.plan import Plan
+from ..broker.caller import Caller
 from ..config import Config, ConfigError, RuntimeName, sources
-from ..models.base import Message, Prompt
+from ..models.calls import Account
 from ..processes import confinement
 from ..records.cells import Cell
-from ..runtimes.runtime import RuntimeSpec
+from ..records.events import Events
+from ..records.messages import Message, Prompt
+from ..runtimes.runner import CellRunner
 from ..sandbox.run.service import Requester
-from ..util import paths
+from ..util import disks, paths
 from ..util.progress import show_step
 from .common import config_options
 
@@ -95,10 +97,11 @@ async def _kernelspec() -> str:
 
 
 async def _store(host: Host) -> str:
-    host.history.sessions(1)
-    if not os.access(host.recorder.database.path, os.W_OK):
+    await host.store.read(lambda history: history.sessions(1))
+    if not os.access(host.store.path, os.W_OK):
         raise ValueError(f"{paths.home()} is not writable; point HOSTBRIDGE_HOME elsewhere")
-    return str(host.recorder.database.path)
+    size = disks.size_text(disks.size_of(paths.home()))
+    return f"{host.store.path}, {size} with its contexts and capsules; `hostbridge sessions prune` frees space"
 
 
 async def _guest(host: Host) -> str:
@@ -107,7 +110,8 @@ async def _guest(host: Host) -> str:
     response = await host.sandboxes.run(request, Requester(host.broker, limits, on_step=show_step))
     if response.error:
         raise ValueError(response.error.message)
-    return f"CPython {response.result} runs on wasmtime, from {paths.cache()}"
+    size = disks.size_text(disks.size_of(paths.cache()))
+    return f"CPython {response.result} runs on wasmtime, from {paths.cache()} ({size})"
 
 
 async def _schemas(host: Host) -> str:
@@ -120,15 +124,16 @@ async def _schemas(host: Host) -> str:
 
 
 async def _run_cell(host: Host, name: RuntimeName, code: str) -> Cell:
-    async with contextlib.AsyncExitStack() as exits:
-        runtime = host.runtimes.new(name)
-        exits.push_async_callback(runtime.close)
-        await runtime.start(host.broker.delegate(Plan({}), None, None, None, None), RuntimeSpec(None, []))
-        return await runtime.execute(code)
+    broker = host.broker.delegate(Caller("agent"), events=Events())  # with no grant, and off the record
+    runner = CellRunner(partial(host.runtimes.new, name), broker)
+    try:
+        return await runner.execute(code)
+    finally:
+        await runner.close()
 
 
 async def _agents(host: Host, wanted_live: int) -> str:
-    name = host.tree.default_runtime()
+    name = host.admission.runtimes.default()
     if name == "kernel" and (reason := confinement.why_not()):
         raise ValueError(f'{reason}; set agents.runtime = "sandbox"')
     cell = await _run_cell(host, name, _TRIAL)
@@ -143,7 +148,7 @@ async def _agents(host: Host, wanted_live: int) -> str:
 async def _confinement(host: Host) -> str:
     if reason := confinement.why_not():
         raise _Note(f"{reason}. Only the sandbox runtime is available, which has no numpy or pandas")
-    cell = await _run_cell(host, "kernel", f"open({str(host.recorder.database.path)!r})")
+    cell = await _run_cell(host, "kernel", f"open({str(host.store.path)!r})")
     if cell.error is None:
         raise ValueError('a confined kernel could open the store; set agents.runtime = "sandbox" and report this')
     if cell.error.type != "PermissionError":
@@ -164,5 +169,5 @@ async def _model(host: Host, call: bool) -> str:
     await host.catalog.open(name)
     if not call:
         return f"{name} is set up; --call-model tries it"
-    await host.models.complete(name, Prompt("", [Message("user", "Say OK.")]), host.person.id, host.person.charge)
+    await host.models.complete(name, Account(host.tree.person.id), Prompt("", [Message("user", "Say OK.")]))
     return f"{name} answers"

@@ -1,8 +1,6 @@
 """`hostbridge run`."""
 
 import asyncio
-import os
-import shutil
 import sys
 from pathlib import Path
 from typing import Any
@@ -13,6 +11,7 @@ import nbformat
 from hostbridge_protocol.text import plain
 
 from ..app.session import Session
+from ..util.files import write_whole
 from .common import FILE, PATH, brief_errors, config_options, echo
 from .terminal import TerminalApprover
 
@@ -44,7 +43,7 @@ def run(
             succeeded = asyncio.run(_execute(session, document, timeout))
         finally:
             if output:
-                _save(document, output)
+                write_whole(output, nbformat.writes(document) + "\n")  # it may be the notebook itself
     sys.exit(0 if succeeded else 1)
 
 
@@ -56,20 +55,6 @@ def _read(notebook: Path) -> Any:
     except (ValueError, AttributeError, nbformat.ValidationError) as error:
         raise click.ClickException(plain(f"{notebook} is not a notebook: {error}")) from None
     return document
-
-
-def _save(document: Any, output: Path) -> None:
-    """Whole or not at all, since it may be the notebook itself."""
-    draft = output.with_name(f".{output.name}.{os.getpid()}")
-    try:
-        if output.exists():  # a private notebook stays private
-            draft.touch(0o600)
-        draft.write_text(nbformat.writes(document) + "\n", "utf-8", errors="backslashreplace")
-        if output.exists():
-            shutil.copymode(output, draft)
-        draft.replace(output)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 async def _execute(session: Session, document: Any, timeout: float | None) -> bool:

@@ -18,7 +18,7 @@ from hostbridge_protocol.runs import RunError, RunResponse
 
 from ..app.sandbox import Sandbox
 from ..broker.approval import Approver
-from ..broker.handler import build_table
+from ..broker.handler import collect
 from ..broker.plan import granted
 from ..config import ConfigError, SandboxConfig, sources
 from ..sandbox.run import admission
@@ -105,7 +105,7 @@ async def _run(request: bytes | dict[str, Any], loaded: sources.Loaded) -> RunRe
 async def _open(loaded: sources.Loaded, approver: Approver | None) -> AsyncIterator[Sandbox]:
     """A whole host is started only if a grant reaches beyond the user's own handlers."""
     config = loaded.config
-    table = build_table(config.handlers if config.sandbox.grants else ())
+    table = collect(config.handlers if config.sandbox.grants else ())
     own = all(any(granted(name, [grant]) for name in table) and grant[0] != "*" for grant in config.sandbox.grants)
     if own and not config.cluster.ray_address:
         expires_s = config.approval.expires_s

@@ -1,6 +1,8 @@
 """`hostbridge sessions` and `hostbridge notes`: what the store holds."""
 
 import contextlib
+import re
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,14 +11,20 @@ from typing import Any
 import click
 
 from hostbridge_protocol import values
+from hostbridge_protocol.errors import HostError
 from hostbridge_protocol.text import one_line
 from hostbridge_protocol.views.markup import usage_text
 
+from ..reports import record
+from ..store import removal
 from ..store.database import Database
 from ..store.history import History
 from ..store.notes import Notes
+from ..util import disks, paths
+from ..util.files import PRIVATE, write_whole
 from .common import PATH, brief_errors, config_options, echo
 
+_UNITS = {"s": 1, "h": 3600, "d": 86_400, "w": 604_800}  # no `m`, which may be meant as minutes or as months
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
@@ -28,7 +36,7 @@ def _store() -> Iterator[Database]:
 
 @click.group()
 def sessions() -> None:
-    """List, show, export and resume recorded sessions. An ID may be a unique start or end of one, or `last`."""
+    """List, show, export, resume and delete sessions. An ID may be a unique start or end of one, or `last`."""
 
 
 @sessions.command("list")
@@ -39,10 +47,10 @@ def list_sessions(limit: int, as_json: bool) -> None:
     with _store() as database:
         found = History(database).sessions(limit)
     if as_json:
-        echo(values.printable(found, indent=2))
+        echo(values.printable(list(map(record.summary, found)), indent=2))
         return
     for one in found:
-        echo(f"{one['id']}  {one['status']:11}  {usage_text(one['usage']):36}  {one_line(one['prompt'], 60)}")
+        echo(f"{one.id}  {one.status:11}  {usage_text(one.usage.to_dict()):36}  {one_line(one.prompt, 60)}")
 
 
 @sessions.command()
@@ -50,16 +58,15 @@ def list_sessions(limit: int, as_json: bool) -> None:
 @_json_option
 def show(session_id: str, as_json: bool) -> None:
     """A session's tree. The JSON also has every message, cell, receipt and model call."""
-    from ..reports import export
-
     with _store() as database:
         history = History(database)
         session_id = history.find(session_id)
-        echo(
-            values.printable(export.everything(history, session_id), 2)
-            if as_json
-            else export.outline(history, session_id)
-        )
+        if as_json:
+            sys.stdout.writelines(record.pieces(history, session_id))
+        else:
+            from ..reports import export
+
+            echo(export.outline(history, session_id))
 
 
 @sessions.command("export")
@@ -80,7 +87,7 @@ def export_session(session_id: str, output: Path | None, html: bool) -> None:
         session_id = history.find(session_id)
         if html:
             written = [output or Path(f"{session_id}.html")]
-            export.write_private(written[0], page.render(history, session_id))
+            write_whole(written[0], page.render(history, session_id), PRIVATE)
         else:
             written = export.notebooks(history, session_id, output or Path(session_id))
     echo("\n".join(map(str, written)))
@@ -105,6 +112,52 @@ def resume(session_id: str, prompt: str | None, config: Path | None, settings: d
         drive(go_on, resume=session_id, config=config, **settings)
 
 
+@sessions.command()
+@click.argument("names", metavar="ID...", nargs=-1, required=True)
+def delete(names: tuple[str, ...]) -> None:
+    """Delete sessions for good, with their contexts and their notes."""
+    with _store() as database:
+        skipped = _delete(database, list(dict.fromkeys(map(History(database).find, names))))
+    sys.exit(1 if skipped else 0)
+
+
+def _seconds(context: click.Context, parameter: click.Parameter, age: str) -> float:
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([shdw]?)", age.strip())):
+        raise click.BadParameter("write an age such as 30d, 12h or 2w")
+    return float(match[1]) * _UNITS[match[2] or "d"]
+
+
+@sessions.command()
+@click.option("--older-than", "age_s", metavar="AGE", required=True, callback=_seconds, help="Such as 30d, 12h or 2w.")
+@click.option("--dry-run", is_flag=True, help="Only list them.")
+def prune(age_s: float, dry_run: bool) -> None:
+    """Delete the sessions in which nothing has happened for that long. One that is open stays."""
+    with _store() as database:
+        old = removal.unused_since(database, time.time() - age_s)
+        if dry_run:
+            echo("\n".join(old) or "No session is that old.")
+        else:
+            _delete(database, old)
+
+
+def _delete(database: Database, session_ids: list[str]) -> int:
+    """Returns the number of those that are live, and so were left."""
+    before, skipped = disks.size_of(paths.home()), 0
+    for session_id in session_ids:
+        try:
+            removal.delete(database, session_id)
+        except HostError as error:
+            if error.code != "session_busy":
+                raise
+            skipped += 1
+            echo(f"Not deleted: {error}", err=True)
+    if deleted := len(session_ids) - skipped:
+        database.shrink()
+    freed = disks.size_text(max(0, before - disks.size_of(paths.home())))
+    echo(f"Deleted {deleted:,} session{'s' * (deleted != 1)}, and freed {freed}.")
+    return skipped
+
+
 @click.group()
 def notes() -> None:
     """List and roll back the notes that `refine.run` has made."""
@@ -117,12 +170,12 @@ def list_notes(as_json: bool) -> None:
     with _store() as database:
         versions = Notes(database).versions()
     if as_json:
-        echo(values.printable(versions, indent=2))
+        echo(values.printable([note._asdict() for note in versions], indent=2))
         return
     for note in versions:
-        when = time.strftime("%Y-%m-%d %H:%M", time.localtime(note["created"]))
-        echo(f"Version {note['version']} · {note['scope']} · {when}{' · rolled back' * note['rolled_back']}")
-        echo(f"{note['text']}\n")
+        when = time.strftime("%Y-%m-%d %H:%M", time.localtime(note.created))
+        echo(f"Version {note.version} · {note.scope} · {when}{' · rolled back' * note.rolled_back}")
+        echo(f"{note.text}\n")
 
 
 @notes.command()

@@ -14,10 +14,11 @@ from hostbridge_protocol import envelopes, values
 from hostbridge_protocol.envelopes import Envelope
 from hostbridge_protocol.errors import HostError
 
-from ..broker.broker import Send
+from ..broker.backlog import Send
 from ..config import SandboxConfig
 from ..processes import confinement, recipes
 from ..processes.template import ForkTemplate
+from ..records.cells import CellStatus
 from ..runtimes.kernel import ConfinedKernels, KernelRuntime
 from ..runtimes.runtime import RuntimeSpec
 from ..sandbox.backend import Guest, GuestSpec
@@ -67,7 +68,7 @@ class _Relay:
         if (piece := pieces.get(name)) is None:
             if len(pieces) >= _MOST_PIECES:
                 del pieces[next(iter(pieces))]
-            pieces[name] = piece = asyncio.ensure_future(self._node.peer.ask("fetch", key=self._key, data=data))
+            pieces[name] = piece = self._node.peer.tasks.spawn(self._node.peer.ask("fetch", key=self._key, data=data))
 
         def hand_on(fetch: asyncio.Future[Any]) -> None:
             if not fetch.exception():
@@ -169,18 +170,18 @@ class Node:
                 await in_thread(partial(remove_tree, workspace))
         return {**closed, "evidence": guest.evidence}
 
-    async def on_start_kernel(self, key: int, setup: list[Any]) -> None:
+    async def on_start_kernel(self, key: int, spec: list[Any]) -> None:
         if reason := confinement.why_not():
             raise HostError(f"the node cannot run the kernel runtime: {reason}", "start_failed")
         self._runtimes[key], self._relays[key] = KernelRuntime(self._kernels), _Relay(self, key)
         with self._cancellable(key):
-            await self._runtimes[key].start(self._relays[key], RuntimeSpec(*setup))
+            await self._runtimes[key].start(self._relays[key], RuntimeSpec(*spec))
 
     async def on_run_cell(self, key: int, code: str) -> dict[str, Any]:
         return dataclasses.asdict(await self._runtimes[key].execute(code))
 
-    async def on_time_out(self, key: int) -> None:
-        await self._runtimes[key].time_out()
+    async def on_time_out(self, key: int, status: CellStatus) -> None:
+        await self._runtimes[key].time_out(status)
 
     async def on_close_kernel(self, key: int) -> None:
         if runtime := self._runtimes.pop(key, None):

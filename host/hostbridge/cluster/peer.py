@@ -8,6 +8,8 @@ from typing import Any
 from hostbridge_protocol import envelopes, packets, values
 from hostbridge_protocol.errors import HostError, describe
 
+from ..util.tasks import Tasks
+
 
 class Peer:
     """The other side's calls go to the methods of `served` whose names begin with `on_`."""
@@ -19,7 +21,7 @@ class Peer:
         self._has_outgoing = asyncio.Event()
         self._numbers = itertools.count(1)
         self._waiting: dict[int, asyncio.Future[envelopes.Envelope]] = {}
-        self._serving: set[asyncio.Task[None]] = set()
+        self.tasks = Tasks()  # whoever holds the peer closes these
 
     def tell(self, method: str, **arguments: Any) -> None:
         self._send(packets.CALL, 0, {"method": method, "arguments": arguments})
@@ -50,8 +52,7 @@ class Peer:
                 if (answer := self._waiting.get(number)) and not answer.done():
                     answer.set_result(data)
             elif inspect.isawaitable(work := getattr(self._served, f"on_{data['method']}")(**data["arguments"])):
-                self._serving.add(task := asyncio.create_task(self._answer(number, work)))
-                task.add_done_callback(self._serving.discard)
+                self.tasks.spawn(self._answer(number, work))
 
     def lose(self, error: HostError) -> None:
         self.lost = error

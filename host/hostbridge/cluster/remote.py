@@ -15,9 +15,9 @@ from hostbridge_protocol import envelopes, values
 from hostbridge_protocol.envelopes import Envelope
 from hostbridge_protocol.errors import HostError
 
-from ..broker.broker import Port
+from ..broker.port import Port
 from ..config import WorkspaceConfig
-from ..records.cells import Cell, CellError
+from ..records.cells import Cell, CellError, CellStatus
 from ..runtimes.runtime import RuntimeSpec
 from ..sandbox.backend import GuestSpec, MachineLostError, OnOutput
 from ..util.files import remove_tree
@@ -38,7 +38,8 @@ class RemoteNode:
         self._actor = actor
         self._keys = itertools.count()
         self._sent: dict[str, asyncio.Task[None]] = {}
-        self._pumps = [asyncio.create_task(self._pump(step)) for step in (self._push, self._pull)]
+        for step in (self._push, self._pull):
+            self.peer.tasks.spawn(self._pump(step))
 
     def reserve(self) -> int:
         self.ports[key := next(self._keys)] = None
@@ -53,16 +54,14 @@ class RemoteNode:
                 raise
 
         if name not in self._sent:
-            self._sent[name] = asyncio.create_task(sending())
+            self._sent[name] = self.peer.tasks.spawn(sending())
         await asyncio.shield(self._sent[name])
 
     async def close(self) -> None:
         with contextlib.suppress(HostError, TimeoutError):
             await asyncio.wait_for(self.peer.ask("close"), _CLOSE_S)
         self.peer.lose(MachineLostError("the session is closed"))
-        for pump in self._pumps:
-            pump.cancel()
-        await asyncio.gather(*self._pumps, return_exceptions=True)
+        await self.peer.tasks.close()
         ray.kill(self._actor)
 
     def on_submit(self, key: int, call_id: str, data: Envelope) -> None:
@@ -170,19 +169,19 @@ class RemoteKernel:
         self._node: RemoteNode | None = None
         self._key = 0
 
-    async def start(self, port: Port, setup: RuntimeSpec) -> None:
+    async def start(self, port: Port, spec: RuntimeSpec) -> None:
         self._node = node = await self._place()
         self._key = node.reserve()
         node.ports[self._key] = port
-        await self._ask("start_kernel", setup=setup)
+        await self._ask("start_kernel", spec=spec)
 
     async def execute(self, code: str) -> Cell:
         cell = await self._ask("run_cell", code=code)
         return Cell(**{**cell, "error": cell["error"] and CellError(**cell["error"])})
 
-    async def time_out(self) -> None:
+    async def time_out(self, status: CellStatus = "timeout") -> None:
         with contextlib.suppress(MachineLostError):  # the cell itself reports that
-            await self._ask("time_out")
+            await self._ask("time_out", status=status)
 
     async def close(self) -> None:
         if self._node:

@@ -6,10 +6,10 @@ from typing import Annotated, Literal, Self, TypeVar
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from hostbridge_protocol.errors import HostError
+from hostbridge_protocol.runs import RuntimeName as RuntimeName
 
 MB = 1 << 20
 
-RuntimeName = Literal["kernel", "sandbox"]
 Count = Annotated[int, Field(ge=0)]
 Positive = Annotated[int, Field(gt=0)]
 Amount = Annotated[float, Field(gt=0, lt=1e9)]

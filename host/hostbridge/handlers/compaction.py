@@ -1,15 +1,14 @@
 """`compact.*`: replaces a long conversation with its summary. The store keeps the whole of it."""
 
-import itertools
 from typing import Annotated
 
 from pydantic import Field
 
-from ..agents.conversation import Loop
-from ..agents.family import Family, Fields
+from ..agents.agent import Agent, Fields
+from ..agents.conversation import Conversation
+from ..agents.family import Family
 from ..broker.context import Context
 from ..broker.handler import handler
-from ..models.base import Message
 
 _FULL = 0.8  # of the model's context
 
@@ -31,37 +30,32 @@ class Compaction(Family):
         self, ctx: Context, instructions: Annotated[str, Field(max_length=10_000)] | None = None
     ) -> CompactStatus:
         """Have the conversation summarised once the model's current cells have ended."""
-        agent = self.conversation(ctx, "compact.run").agent
-        state = self.load(agent, CompactState)
+        agent = self.driven(ctx, "compact.run")
+        state = agent.load(CompactState)
         state.scheduled, state.instructions = True, instructions
-        self.save(agent, state)
+        agent.save(state)
         return await self.status(ctx)
 
     @handler("compact.status", effect="pure")
     async def status(self, ctx: Context) -> CompactStatus:
         """Whether a summary is scheduled, how many were made, and how full the model's context is."""
         agent = self.caller(ctx)
-        status = CompactStatus(**self.load(agent, CompactState).model_dump())
-        if loop := self.host.tree.loops.get(agent.id):
-            status.tokens, status.context_tokens = loop.estimated_tokens(), loop.briefing.context_tokens
+        status = CompactStatus(**agent.load(CompactState).model_dump())
+        if conversation := agent.conversation:
+            status.tokens, status.context_tokens = conversation.estimated_tokens(), conversation.briefing.context_tokens
         return status
 
-    async def before_step(self, loop: Loop) -> None:
-        if len(loop.messages) < 2:
+    async def before_step(self, agent: Agent, conversation: Conversation) -> None:
+        if len(conversation.messages) < 2:
             return
-        limit = loop.briefing.context_tokens
-        if self.load(loop.agent, CompactState).scheduled or (limit and loop.estimated_tokens() > limit * _FULL):
-            await self.make_room(loop)
+        limit = conversation.briefing.context_tokens
+        if agent.load(CompactState).scheduled or (limit and conversation.estimated_tokens() > limit * _FULL):
+            await self.make_room(agent, conversation)
 
-    async def make_room(self, loop: Loop) -> bool:
-        # What the model has been told and has not yet answered stays word for word.
-        unanswered = list(itertools.takewhile(lambda message: message.role == "user", reversed(loop.messages)))
-        if len(loop.messages) - len(unanswered) < 2:
+    async def make_room(self, agent: Agent, conversation: Conversation) -> bool:
+        if len(conversation.messages) - len(conversation.unread()) < 2:
             return False
-        state = self.load(loop.agent, CompactState)
-        summary = await loop.reflect("compact", instructions=state.instructions)
-        loop.add(Message("summary", self.host.prompts.notice("summary", task=loop.briefing.task, summary=summary)))
-        for message in reversed(unanswered):
-            loop.say(message.text)
-        self.save(loop.agent, CompactState(compactions=state.compactions + 1))
+        state = agent.load(CompactState)
+        await conversation.replace_with(await conversation.reflect("compact", instructions=state.instructions))
+        agent.save(CompactState(compactions=state.compactions + 1))
         return True

@@ -9,4 +9,4 @@ from ..broker.handler import handler
 @handler("host.describe", effect="pure")
 async def describe(ctx: Context) -> dict[str, Any]:
     """The request types that this caller may use, each with its description, effect and schemas."""
-    return {"types": {name: entry.describe() for name, entry in sorted(ctx.broker.plan.handlers.items())}}
+    return {"types": {name: entry.describe() for name, entry in sorted(ctx.handlers.items())}}

@@ -1,15 +1,17 @@
 """`goal.*`: one active goal per agent, which the host keeps it working on."""
 
 import asyncio
+from collections.abc import Mapping
 from typing import Annotated, Literal
 
 from pydantic import Field
 
 from hostbridge_protocol.errors import HostError
 
-from ..agents.agent import Agent
-from ..agents.conversation import Loop
-from ..agents.family import Family, Fields
+from ..agents.agent import Agent, Fields
+from ..agents.conversation import Conversation
+from ..agents.family import Family
+from ..agents.prompting import Prompts
 from ..broker.context import Context
 from ..broker.handler import handler
 
@@ -32,6 +34,10 @@ class GoalReply(Fields):
 
 
 class Goals(Family):
+    def __init__(self, agents: Mapping[str, Agent], prompts: Prompts) -> None:
+        super().__init__(agents)
+        self._prompts = prompts
+
     @handler("goal.get", effect="pure")
     async def get(self, ctx: Context) -> GoalReply:
         """The caller's goal, and the tokens left for it."""
@@ -49,7 +55,7 @@ class Goals(Family):
         if (goal := self._current(agent).goal) and goal.status == "active":
             raise HostError(f"a goal is active already ({goal.objective[:200]!r}); complete it first", "conflict")
         goal = Goal(objective=objective, token_budget=token_budget)
-        self.save(agent, state := GoalState(goal=goal, tokens_before=agent.tree_usage.tokens))
+        agent.save(state := GoalState(goal=goal, tokens_before=agent.tree_usage.tokens))
         return _reply(state)
 
     @handler("goal.complete")
@@ -59,20 +65,20 @@ class Goals(Family):
         if state.goal is None:
             raise HostError("there is no goal; set one with goal.create", "not_found")
         state.goal.status = "complete"
-        self.save(agent, state)
+        agent.save(state)
         return _reply(state)
 
-    def briefing(self, agent: Agent) -> str:
+    async def reminder(self, agent: Agent) -> str:
         goal = self._active(agent)
-        return self.host.prompts.notice("goal_briefing", objective=goal.objective) if goal else ""
+        return self._prompts.notice("goal_briefing", objective=goal.objective) if goal else ""
 
-    async def after_turn(self, loop: Loop) -> None:
-        while self._active(loop.agent) and (working := loop.agent.working_children()):
+    async def after_turn(self, agent: Agent, conversation: Conversation) -> None:
+        while self._active(agent) and (working := agent.working_children()):
             await asyncio.wait(working)
-        if goal := self._active(loop.agent):
+        if goal := self._active(agent):
             left = _reply(GoalState(goal=goal)).remaining_tokens
-            text = self.host.prompts.notice("goal", objective=goal.objective, remaining_tokens=left)
-            (loop.prompt_again if left is None else loop.say)(text)
+            text = self._prompts.notice("goal", objective=goal.objective, remaining_tokens=left)
+            (conversation.prompt_again if left is None else conversation.say)(text)
 
     def keeps_alive(self, agent: Agent) -> bool:
         return self._active(agent) is not None
@@ -83,7 +89,7 @@ class Goals(Family):
 
     def _current(self, agent: Agent) -> GoalState:
         """The children's tokens count towards the goal too."""
-        state = self.load(agent, GoalState)
+        state = agent.load(GoalState)
         if (goal := state.goal) and goal.status == "active":
             goal.tokens_used = agent.tree_usage.tokens - state.tokens_before
             if goal.token_budget is not None and goal.tokens_used >= goal.token_budget:

@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections.abc import Mapping
 from datetime import datetime
 from typing import Annotated, Literal
 
@@ -10,9 +11,10 @@ from pydantic import Field
 
 from hostbridge_protocol.errors import HostError
 
-from ..agents.agent import Agent
-from ..agents.conversation import Loop
-from ..agents.family import Family, Fields
+from ..agents.agent import Agent, Fields
+from ..agents.conversation import Conversation
+from ..agents.family import Family
+from ..agents.prompting import Prompts
 from ..broker.context import Context
 from ..broker.handler import handler
 
@@ -50,10 +52,14 @@ class Many(Fields):
 
 
 class Heartbeats(Family):
+    def __init__(self, agents: Mapping[str, Agent], prompts: Prompts) -> None:
+        super().__init__(agents)
+        self._prompts = prompts
+
     @handler("rlm_heartbeat.list", effect="pure")
     async def list_all(self, ctx: Context, include_inactive: bool | None = None) -> Many:
         """The caller's active heartbeats, and the paused ones too if asked."""
-        heartbeats = self.load(self.caller(ctx), HeartbeatState).heartbeats
+        heartbeats = self.caller(ctx).load(HeartbeatState).heartbeats
         return Many(heartbeats=[beat for beat in heartbeats if include_inactive or beat.status == "active"])
 
     @handler("rlm_heartbeat.create")
@@ -66,8 +72,8 @@ class Heartbeats(Family):
         delivery_mode: Delivery | None = None,
     ) -> One:
         """Be prompted every `interval` ("5m", or cron): between steps (`steer`) or after the turn (`follow_up`)."""
-        agent = self.conversation(ctx, "rlm_heartbeat.create").agent
-        state = self.load(agent, HeartbeatState)
+        agent = self.driven(ctx, "rlm_heartbeat.create")
+        state = agent.load(HeartbeatState)
         if len(state.heartbeats) >= _MOST:
             raise HostError(f"an agent may have {_MOST} heartbeats; delete one first", "too_large")
         state.created += 1
@@ -80,7 +86,7 @@ class Heartbeats(Family):
             next_run_at=_next_run(interval or "5m"),
         )
         state.heartbeats.append(beat)
-        self.save(agent, state)
+        agent.save(state)
         return One(heartbeat=beat)
 
     @handler("rlm_heartbeat.update")
@@ -107,7 +113,7 @@ class Heartbeats(Family):
             beat.next_run_at = _next_run(beat.interval)
         if status:
             beat.status = "paused" if status == "pause" else "active"
-        self.save(self.caller(ctx), state)
+        self.caller(ctx).save(state)
         return One(heartbeat=beat)
 
     @handler("rlm_heartbeat.delete")
@@ -116,31 +122,31 @@ class Heartbeats(Family):
         state, beat = self._find(ctx, id)
         state.heartbeats.remove(beat)
         beat.status = "deleted"
-        self.save(self.caller(ctx), state)
+        self.caller(ctx).save(state)
         return One(heartbeat=beat)
 
-    async def before_step(self, loop: Loop) -> None:
-        self._deliver(loop, ("steer",))
+    async def before_step(self, agent: Agent, conversation: Conversation) -> None:
+        self._deliver(agent, conversation, ("steer",))
 
-    async def after_turn(self, loop: Loop) -> None:
-        if not loop.finished:
-            self._deliver(loop, ("steer", "follow_up"))
+    async def after_turn(self, agent: Agent, conversation: Conversation) -> None:
+        if not conversation.finished:
+            self._deliver(agent, conversation, ("steer", "follow_up"))
 
     def seconds_until_news(self, agent: Agent) -> float | None:
-        heartbeats = self.load(agent, HeartbeatState).heartbeats
+        heartbeats = agent.load(HeartbeatState).heartbeats
         return min((beat.next_run_at - time.time() for beat in heartbeats if beat.status == "active"), default=None)
 
-    def _deliver(self, loop: Loop, modes: tuple[Delivery, ...]) -> None:
+    def _deliver(self, agent: Agent, conversation: Conversation, modes: tuple[Delivery, ...]) -> None:
         """However many beats were missed, one is delivered."""
-        state = self.load(loop.agent, HeartbeatState)
+        state = agent.load(HeartbeatState)
         for beat in state.heartbeats:
             if beat.status == "active" and beat.delivery_mode in modes and beat.next_run_at <= time.time():
                 beat.next_run_at, beat.run_count = _next_run(beat.interval), beat.run_count + 1
-                loop.say(self.host.prompts.notice("heartbeat", label=beat.label, instruction=beat.instruction))
-                self.save(loop.agent, state)
+                conversation.say(self._prompts.notice("heartbeat", label=beat.label, instruction=beat.instruction))
+                agent.save(state)
 
     def _find(self, ctx: Context, beat_id: str) -> tuple[HeartbeatState, Heartbeat]:
-        state = self.load(self.caller(ctx), HeartbeatState)
+        state = self.caller(ctx).load(HeartbeatState)
         for beat in state.heartbeats:
             if beat.id == beat_id:
                 return state, beat

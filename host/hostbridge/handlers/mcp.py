@@ -3,22 +3,24 @@
 import asyncio
 import contextlib
 import re
+from collections.abc import Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mcp import types
 
 from hostbridge_protocol import values
 from hostbridge_protocol.errors import HostError
 
+from ..agents.agent import Agent
 from ..agents.family import Family
 from ..broker.context import Context
 from ..broker.handler import Handler, handler
 from ..broker.signatures import OpenSignature
+from ..broker.table import Table
+from ..config import McpServerConfig
 from ..mcp.connection import Connection
-
-if TYPE_CHECKING:
-    from ..app.host import Host
+from ..processes.schemas import SchemaChecker
 
 _START_S = 8
 
@@ -37,19 +39,18 @@ class ToolSignature(OpenSignature):
 
 
 class McpServers(Family):
-    person_only = ("mcp.begin_login",)
-
-    def __init__(self, host: "Host") -> None:
-        super().__init__(host)
-        self._servers = {name: Connection(name, config, host.rebuild_table) for name, config in host.config.mcp.items()}
+    def __init__(
+        self, agents: Mapping[str, Agent], servers: Mapping[str, McpServerConfig], table: Table, schemas: SchemaChecker
+    ) -> None:
+        super().__init__(agents)
+        self._table = table
+        self._schemas = schemas
+        self._servers = {name: Connection(name, config, self._offer_tools) for name, config in servers.items()}
         self._logins: dict[str, asyncio.Task[None]] = {}
 
     def handlers(self) -> list[Handler]:
         has_oauth = any(server.login for server in self._servers.values())
         return [entry for entry in super().handlers() if has_oauth or entry.name != "mcp.begin_login"]
-
-    def tools(self) -> list[Handler]:
-        return [self._tool(server, tool) for server in self._servers.values() for tool in server.tools.values()]
 
     def problems(self) -> list[str]:
         return [server.problem for server in self._servers.values() if server.problem]
@@ -95,7 +96,7 @@ class McpServers(Family):
         await found.client()
         return await self.config(server)
 
-    @handler("mcp.begin_login")
+    @handler("mcp.begin_login", audience="person")
     async def begin_login(self, server: str) -> dict[str, str]:
         """Start an OAuth login, and reply with the URL to open. The tools appear once you have agreed there."""
         found = self._server(server)
@@ -117,7 +118,7 @@ class McpServers(Family):
         """The tools of a server that the caller may use."""
         found = self._server(server)
         await found.client()
-        entries = {name: ctx.broker.plan.handlers.get(_type_of(server, name)) for name in found.tools}
+        entries = {name: ctx.handlers.get(_type_of(server, name)) for name in found.tools}
         return {"tools": [{"name": name, "type": one.name, **one.describe()} for name, one in entries.items() if one]}
 
     @handler("mcp.call_tool", timeout_s=None)
@@ -125,6 +126,10 @@ class McpServers(Family):
         """Call a tool by name. This is a call of `mcp.SERVER.TOOL`, and needs the grant for that."""
         await self._server(server).client()
         return await ctx.request(_type_of(server, tool), arguments)
+
+    def _offer_tools(self) -> None:
+        servers = self._servers.values()
+        self._table.update(tools=[self._tool(server, tool) for server in servers for tool in server.tools.values()])
 
     def _server(self, name: str) -> Connection:
         if name not in self._servers:
@@ -146,7 +151,7 @@ class McpServers(Family):
         )
 
     async def _call(self, server: Connection, tool: types.Tool, payload: dict[str, Any], ctx: Context) -> Any:
-        if problem := await self.host.schemas.check_value(tool.input_schema, payload):
+        if problem := await self._schemas.check_value(tool.input_schema, payload):
             raise HostError(problem, "invalid_arguments")
 
         async def on_progress(progress: float, total: float | None, message: str | None) -> None:

@@ -6,20 +6,20 @@ import contextlib
 import os
 import time
 import weakref
-from typing import TYPE_CHECKING, Annotated, Literal
+from collections.abc import Mapping
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from hostbridge_protocol.errors import HostError
 
-from ..agents.agent import Agent, Status
-from ..agents.conversation import Loop
-from ..agents.family import Family, Fields
+from ..agents.agent import Agent, Fields
+from ..agents.conversation import Conversation
+from ..agents.family import Family
+from ..agents.prompting import Prompts
 from ..broker.context import Context
 from ..broker.handler import handler
-
-if TYPE_CHECKING:
-    from ..app.host import Host
+from ..records.agents import Status
 
 Role = Literal["parent", "sibling", "child"]
 
@@ -57,8 +57,9 @@ class Sent(Fields):
 
 
 class Messages(Family):
-    def __init__(self, host: "Host") -> None:
-        super().__init__(host)
+    def __init__(self, agents: Mapping[str, Agent], prompts: Prompts) -> None:
+        super().__init__(agents)
+        self._prompts = prompts
         self._sends: dict[str, collections.deque[float]] = {}
         self._arrivals: weakref.WeakValueDictionary[str, asyncio.Event] = weakref.WeakValueDictionary()
 
@@ -113,38 +114,37 @@ class Messages(Family):
                     await arrival.wait()
         return {"messages": self._take(agent)}
 
-    async def before_step(self, loop: Loop) -> None:
-        for mail in self._take(loop.agent):
-            facts = {"role": mail.sender_role, "sender": mail.sender_name, "message": mail.message}
-            loop.say(self.host.prompts.notice("message", **facts))
+    async def before_step(self, agent: Agent, conversation: Conversation) -> None:
+        self.before_idling(agent, conversation)
 
-    async def after_turn(self, loop: Loop) -> None:
+    async def after_turn(self, agent: Agent, conversation: Conversation) -> None:
         """Only its caller can reopen an answer. A reply to anyone else would take the answer's place."""
-        agent = loop.agent
-        roles = {Mail.model_validate_json(agent.state[key]).sender_role for key in _unread(agent)}
-        if "parent" in roles:
-            loop.say(self.host.prompts.notice("reopened"))
-        if "parent" in roles or (not loop.finished and loop.waits_for_news()):
-            await self.before_step(loop)
+        if any(Mail.model_validate_json(agent.kept[key]).sender_role == "parent" for key in _unread(agent)):
+            conversation.say(self._prompts.notice("reopened"))
+            self.before_idling(agent, conversation)
+
+    def before_idling(self, agent: Agent, conversation: Conversation) -> None:
+        for mail in self._take(agent):
+            facts = {"role": mail.sender_role, "sender": mail.sender_name, "message": mail.message}
+            conversation.say(self._prompts.notice("message", **facts))
 
     def _post(self, receiver: Agent, mail: Mail) -> Delivery:
         delivery = Delivery(receiver_id=receiver.id, receiver_name=receiver.name, status="queued")
-        if receiver.closing:
+        if not receiver.listening:
             delivery.status = "agent_ended"
-        elif len(receiver.state) >= MAX_UNREAD and len(_unread(receiver)) >= MAX_UNREAD:
+        elif len(receiver.kept) >= MAX_UNREAD and len(_unread(receiver)) >= MAX_UNREAD:
             delivery.status = "queue_full"
         else:
-            self.keep(receiver, _KEY + mail.id, mail.model_dump_json())
+            receiver.keep(_KEY + mail.id, mail.model_dump_json())
             if arrival := self._arrivals.get(receiver.id):
                 arrival.set()
-            if loop := self.host.tree.loops.get(receiver.id):
-                loop.news.set()
+            receiver.news.set()
         return delivery
 
     def _take(self, agent: Agent) -> list[Mail]:
-        mails = [Mail.model_validate_json(agent.state[key]) for key in _unread(agent)]
+        mails = [Mail.model_validate_json(agent.kept[key]) for key in _unread(agent)]
         for mail in mails:
-            self.keep(agent, _KEY + mail.id, None)
+            agent.keep(_KEY + mail.id, None)
         return mails
 
     def _count_send(self, sender: Agent) -> None:
@@ -155,7 +155,7 @@ class Messages(Family):
 
 
 def _unread(agent: Agent) -> list[str]:
-    return [key for key in agent.state if key.startswith(_KEY)]
+    return [key for key in agent.kept if key.startswith(_KEY)]
 
 
 def _relatives(agent: Agent) -> list[tuple[Role, Agent]]:

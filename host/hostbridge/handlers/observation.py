@@ -1,5 +1,6 @@
 """`agent_observe.*`: read-only, bounded views of the agents that share the caller's root."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -7,11 +8,13 @@ from pydantic import Field
 from hostbridge_protocol.errors import HostError
 from hostbridge_protocol.text import clip
 
-from ..agents.agent import Agent, Status
+from ..agents.agent import Agent, Fields
 from ..agents.code import message_text
-from ..agents.family import Family, Fields
+from ..agents.family import Family
 from ..broker.context import Context
 from ..broker.handler import handler
+from ..records.agents import Status
+from ..store.store import Store
 
 _MOST_LISTED = 1000
 
@@ -41,6 +44,10 @@ class Listing(Fields):
 
 
 class Observation(Family):
+    def __init__(self, agents: Mapping[str, Agent], store: Store) -> None:
+        super().__init__(agents)
+        self._store = store
+
     @handler("agent_observe.list", effect="pure")
     async def list_all(self, ctx: Context) -> Listing:
         """The first thousand agents of the caller's tree, parents before their children."""
@@ -51,12 +58,12 @@ class Observation(Family):
     async def get(self, target: str, ctx: Context) -> dict[str, Detailed]:
         """One agent, with the cell that started it."""
         agent = self._find(ctx, target)
-        task = agent.task
+        spec = agent.spec
         detailed = Detailed(
             **_observe(agent, 4000).model_dump(),
-            runtime=task.runtime if task else None,
+            runtime=spec.runtime if spec else None,
             # A person's notebook is theirs, and may hold what no model should see.
-            cell_source=clip(task.cell_source, 4000) if task and task.cell_source and _may_see(ctx, agent) else None,
+            cell_source=clip(spec.cell_source, 4000) if spec and spec.cell_source and _may_see(ctx, agent) else None,
             children=len(agent.children),
             error=clip(str(agent.error), 4000) if agent.error else None,
         )
@@ -72,13 +79,14 @@ class Observation(Family):
     ) -> dict[str, Any]:
         """An agent's last `limit` (8) messages, each cut to `max_chars` (800)."""
         agent, most = self._find(ctx, target), max_chars or 800
-        texts = [(message.role, message_text(message)) for message in self.host.history.messages(agent.id, limit or 8)]
+        recent = await self._store.read(lambda history: history.messages(agent.id, limit or 8))
+        texts = [(message.role, message_text(message)) for message in recent]
         messages = [{"role": role, "text": text[:most], "truncated": len(text) > most} for role, text in texts]
         return {"agent": _observe(agent, 200).model_dump(), "messages": messages}
 
     def _find(self, ctx: Context, target: str) -> Agent:
         caller = self.caller(ctx)
-        if known := caller.children.get(target) or self.host.tree.agents.get(target):
+        if known := caller.children.get(target) or self.agents.get(target):
             found = [known] if known.root is caller.root else []
         else:
             found = [agent for agent in caller.root.subtree() if agent.name == target]
@@ -89,7 +97,7 @@ class Observation(Family):
 
 
 def _may_see(ctx: Context, agent: Agent) -> bool:
-    return not ctx.broker.delegated or bool(agent.parent and agent.parent.task)
+    return ctx.caller.is_person or bool(agent.parent and agent.parent.spec)
 
 
 def _observe(agent: Agent, prompt_chars: int) -> Observed:
@@ -100,7 +108,7 @@ def _observe(agent: Agent, prompt_chars: int) -> Observed:
         depth=agent.depth,
         status=agent.status,
         step=agent.step,
-        model=agent.task.model if agent.task else None,
-        prompt=agent.task.prompt[:prompt_chars] if agent.task else None,
-        usage=vars(agent.usage),
+        model=agent.spec.model if agent.spec else None,
+        prompt=agent.spec.prompt[:prompt_chars] if agent.spec else None,
+        usage=agent.usage.to_dict(),
     )

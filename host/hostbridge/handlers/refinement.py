@@ -1,22 +1,22 @@
 """`refine.*`: turns a root agent's conversation into notes that enter later prompts."""
 
-from typing import TYPE_CHECKING, Annotated, Any
+from collections.abc import Mapping
+from typing import Annotated, Any
 
 from pydantic import Field
 
 from hostbridge_protocol.errors import HostError
 from hostbridge_protocol.text import clip
 
-from ..agents.agent import Agent
-from ..agents.conversation import Loop
-from ..agents.family import Family, Fields
-from ..broker.approval import ApprovalRequest
+from ..agents.agent import Agent, Fields
+from ..agents.conversation import Conversation
+from ..agents.family import Family
+from ..agents.prompting import Prompts
+from ..broker.approval import ApprovalRequest, Approvals
 from ..broker.context import Context
 from ..broker.handler import handler
-from ..store.notes import GLOBAL, Notes
-
-if TYPE_CHECKING:
-    from ..app.host import Host
+from ..store.notes import GLOBAL
+from ..store.store import Store
 
 _MAX_NOTES_CHARS = 8000
 
@@ -30,14 +30,13 @@ class RefineState(Fields):
 
 
 class Refinement(Family):
-    root_only = ("refine.run", "refine.status", "refine.list", "refine.rollback")
-    person_only = ("refine.rollback",)
+    def __init__(self, agents: Mapping[str, Agent], store: Store, approvals: Approvals, prompts: Prompts) -> None:
+        super().__init__(agents)
+        self._store = store
+        self._approvals = approvals
+        self._prompts = prompts
 
-    def __init__(self, host: "Host") -> None:
-        super().__init__(host)
-        self._notes = Notes(host.recorder.database)
-
-    @handler("refine.run")
+    @handler("refine.run", audience="top")
     async def run(
         self,
         ctx: Context,
@@ -45,47 +44,54 @@ class Refinement(Family):
         global_: bool | None = None,
     ) -> RefineState:
         """Have this conversation turned into notes at the turn's end. A person must approve global ones."""
-        agent = self.conversation(ctx, "refine.run").agent
-        if global_ and ctx.broker.approvals.approver is None:
+        agent = self.driven(ctx, "refine.run")
+        if global_ and self._approvals.approver is None:
             raise HostError("global notes need approval, and there is nobody to ask", "approval_rejected")
-        state = self.load(agent, RefineState)
+        state = agent.load(RefineState)
         state.scheduled, state.instructions, state.is_global = True, instructions, bool(global_)
-        self.save(agent, state)
+        agent.save(state)
         return state
 
-    @handler("refine.status", effect="pure")
+    @handler("refine.status", effect="pure", audience="top")
     async def status(self, ctx: Context) -> RefineState:
         """Whether a pass is scheduled, and how the last one ended."""
-        return self.load(self.caller(ctx), RefineState)
+        return self.caller(ctx).load(RefineState)
 
-    @handler("refine.list", effect="pure")
+    @handler("refine.list", effect="pure", audience="top")
     async def list_notes(self) -> dict[str, list[dict[str, Any]]]:
         """Every version of this session's notes and of the global ones."""
-        return {"notes": self._notes.versions(self.host.recorder.session_id)}
+        notes = await self._store.read(lambda history: history.notes.versions(self._store.session_id))
+        return {"notes": [note._asdict() for note in notes]}
 
-    @handler("refine.rollback")
+    @handler("refine.rollback", audience="person")
     async def rollback(self, version: Annotated[int, Field(gt=0)]) -> dict[str, list[dict[str, Any]]]:
         """Withdraw a version of the notes, and the later ones of its scope."""
-        self._notes.roll_back(version)
+        await self._store.read(lambda history: history.notes.roll_back(version))
         return await self.list_notes()
 
-    def briefing(self, agent: Agent) -> str:
-        notes = "\n".join(filter(None, map(self._notes.current, (GLOBAL, self.host.recorder.session_id))))
-        return notes and self.host.prompts.notice("notes", notes=notes)
+    async def reminder(self, agent: Agent) -> str:
+        notes = "\n".join(filter(None, [await self._current(scope) for scope in (GLOBAL, self._store.session_id)]))
+        return notes and self._prompts.notice("notes", notes=notes)
 
-    async def after_turn(self, loop: Loop) -> None:
-        agent, state = loop.agent, self.load(loop.agent, RefineState)
+    async def after_turn(self, agent: Agent, conversation: Conversation) -> None:
+        state = agent.load(RefineState)
         if not state.scheduled:
             return
-        scope = GLOBAL if state.is_global else self.host.recorder.session_id
+        scope = GLOBAL if state.is_global else self._store.session_id
         try:
-            text = await loop.reflect("refine", instructions=state.instructions, notes=self._notes.current(scope))
+            text = await conversation.reflect(
+                "refine", instructions=state.instructions, notes=await self._current(scope)
+            )
             text = clip(text, _MAX_NOTES_CHARS)
             if state.is_global:
                 # Asked now, because the words themselves are what will steer every later session.
                 arguments = {"global": True, "notes": text}
                 request = ApprovalRequest("refine.run", arguments, agent.id, caller=f"The agent {agent.id}")
-                await agent.broker.approvals.obtain(request)
-            self.save(agent, RefineState(last_version=self._notes.add(scope, text)))
+                await self._approvals.obtain(request)
+            version = await self._store.read(lambda history: history.notes.add(scope, text))
+            agent.save(RefineState(last_version=version))
         except HostError as error:  # the agent's answer stands without the notes
-            self.save(agent, RefineState(last_version=state.last_version, last_error=str(error)))
+            agent.save(RefineState(last_version=state.last_version, last_error=str(error)))
+
+    async def _current(self, scope: str) -> str:
+        return await self._store.read(lambda history: history.notes.current(scope))

@@ -2,12 +2,14 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import AsyncIterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 from hostbridge_protocol.errors import HostError
 from hostbridge_protocol.runs import RunResponse
 
+from ..agents.agent import Agent
 from ..agents.family import Family
 from ..broker.context import Context
 from ..broker.handler import Handler, handler
@@ -15,10 +17,7 @@ from ..broker.plan import granted
 from ..broker.signatures import OpenSignature
 from ..sandbox.run.admission import RunRequest
 from ..sandbox.run.arriving import IDLE_S
-from ..sandbox.run.service import Requester
-
-if TYPE_CHECKING:
-    from ..app.host import Host
+from ..sandbox.run.service import Requester, Sandboxes
 
 _MOST_OPEN = 64
 
@@ -68,22 +67,25 @@ class _OpenRun:
 
 
 class Runs(Family):
-    def __init__(self, host: "Host") -> None:
-        super().__init__(host)
+    def __init__(self, agents: Mapping[str, Agent], sandboxes: Sandboxes, grants: Sequence[str]) -> None:
+        super().__init__(agents)
+        self._sandboxes = sandboxes
+        self._grants = grants
         self._open: dict[tuple[str | None, str], _OpenRun] = {}
 
     def handlers(self) -> list[Handler]:
         # Admission checks these requests, so that a bad one comes back as a `rejected` response.
         run = "Run untrusted Python in a fresh guest. Every outcome is a RunResponse."
         begin = "Begin a Run whose source goes on in `sandbox.feed`, and reply with the handle for that."
-        return [
+        entries = [
             Handler("sandbox.run", self.run, OpenSignature(RunRequest, RunResponse), run, timeout_s=None),
             Handler("sandbox.open", self.open, OpenSignature(RunRequest, str), begin, "pure"),
             *super().handlers(),
         ]
+        return [replace(entry, audience="cells") for entry in entries]  # a Run starts no Runs
 
     async def run(self, payload: dict[str, Any], ctx: Context) -> dict[str, Any]:
-        return _as_told(await self.host.sandboxes.run(payload, self._caller(ctx)), ctx)
+        return _as_told(await self._sandboxes.run(payload, self._caller(ctx)), ctx)
 
     async def open(self, payload: dict[str, Any], ctx: Context) -> str:
         if sum(owner == ctx.agent_id for owner, _ in self._open) >= _MOST_OPEN:
@@ -91,11 +93,9 @@ class Runs(Family):
         key = ctx.agent_id, os.urandom(8).hex()
         self._open[key] = run = _OpenRun()
         caller = self._caller(ctx)._replace(clock=None, on_output=run.on_output)
-        run.task = asyncio.create_task(self.host.sandboxes.run({"code": "", **payload}, caller, run.source()))
+        run.task = self.caller(ctx).tasks.spawn(self._sandboxes.run({"code": "", **payload}, caller, run.source()))
         loop = asyncio.get_running_loop()
         run.task.add_done_callback(lambda _: key in self._open and loop.call_later(IDLE_S, self._open.pop, key, None))
-        if life := self.caller(ctx).life:
-            life.add_done_callback(lambda _: self._abandon(key))
         return key[1]
 
     @handler("sandbox.feed", effect="external_read", timeout_s=None)
@@ -116,17 +116,12 @@ class Runs(Family):
     @handler("sandbox.prepare", effect="pure", timeout_s=None)
     async def prepare(self, code: str, ctx: Context, inputs: Any = None) -> str:
         """Run setup code once, and reply with an image's name. Runs and sandbox children take it as `image`."""
-        return await self.host.sandboxes.prepare(code, inputs, self._caller(ctx))
+        return await self._sandboxes.prepare(code, inputs, self._caller(ctx))
 
     @handler("sandbox.release", effect="pure")
     async def release(self, image: str) -> None:
         """Drop a prepared image."""
-        self.host.sandboxes.images.release(image)
-
-    def _abandon(self, key: tuple[str | None, str]) -> None:
-        """Its agent has ended, so nobody is left to seal it."""
-        if run := self._open.pop(key, None):
-            run.task.cancel()
+        self._sandboxes.images.release(image)
 
     def _find(self, handle: str, ctx: Context) -> _OpenRun:
         if (ctx.agent_id, handle) not in self._open:
@@ -134,19 +129,20 @@ class Runs(Family):
         return self._open[ctx.agent_id, handle]
 
     def _caller(self, ctx: Context) -> Requester:
-        config, grants = self.host.config.sandbox, self.host.config.agents.grants
-        if ctx.broker.delegated:
+        config, grants = self._sandboxes.config, self._grants
+        if not ctx.caller.is_person:
             # An agent's Runs get the workspace's source and the native backend only by a grant.
             workspace = config.workspace
             if workspace and not granted("sandbox.workspace", grants):
                 workspace = workspace.model_copy(update={"source": None, "disposition": "discard"})
             native = config.native and granted("sandbox.native", grants)
             config = config.model_copy(update={"workspace": workspace, "native": native})
+        broker = self.caller(ctx).broker
+        assert broker is not None
         return Requester(
-            ctx.broker,
+            broker,
             config,
             ctx.clock,
-            self.caller(ctx).depth,
             on_output=lambda name, text: ctx.emit("output", name=name, text=text),
             on_step=lambda message: ctx.emit("step", message=message),
         )
@@ -154,8 +150,8 @@ class Runs(Family):
 
 def _as_told(response: RunResponse, ctx: Context) -> dict[str, Any]:
     """An agent is told no host path."""
-    if ctx.broker.delegated and response.workspace and response.workspace.capsule:
+    if not ctx.caller.is_person and response.workspace and response.workspace.capsule:
         response.workspace.capsule = response.workspace.capsule.rpartition("/")[2]
-    if ctx.broker.delegated and response.execution_ref:
+    if not ctx.caller.is_person and response.execution_ref:
         response.execution_ref.pop("event_log", None)
     return response.to_dict()

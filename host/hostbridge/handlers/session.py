@@ -1,31 +1,30 @@
 """`host.status` and `host.reload`: the session itself, for the person who runs it."""
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from ..agents.agent import Agent
 from ..agents.family import Family
 from ..broker.handler import handler
+from ..skills.catalog import Skills
+
+Status = Callable[[], dict[str, Any]]
 
 
 class Housekeeping(Family):
-    person_only = ("host.status", "host.reload")
+    def __init__(self, agents: Mapping[str, Agent], skills: Skills, status: Status, reload: Callable[[], None]) -> None:
+        super().__init__(agents)
+        self._skills = skills
+        self._status = status
+        self._reload = reload
 
-    @handler("host.status", effect="pure")
+    @handler("host.status", effect="pure", audience="person")
     async def status(self) -> dict[str, Any]:
         """The session's id, model, runtime, usage, budget, skills, and whatever is wrong with its set-up."""
-        host = self.host
-        return {
-            "session_id": host.recorder.session_id,
-            "model": host.catalog.default,
-            "runtime": host.tree.default_runtime(),
-            "usage": vars(host.ledger.usage),
-            "budget": host.config.budget.model_dump(),
-            "skills": host.skills.index(),
-            "own_handlers": sorted(host.table.keys() - host.built_in),
-            "problems": host.problems(),
-        }
+        return self._status()
 
-    @handler("host.reload", effect="workspace_read")
+    @handler("host.reload", effect="workspace_read", audience="person")
     async def reload(self) -> dict[str, Any]:
         """Read the skills and the handler files again. `%reload_skills` calls this."""
-        self.host.reload()
-        return {"skills": self.host.skills.index(with_folders=True), "problems": self.host.problems()}
+        self._reload()
+        return {"skills": self._skills.index(with_folders=True), "problems": self._status()["problems"]}

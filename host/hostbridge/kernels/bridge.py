@@ -10,7 +10,7 @@ from hostbridge_protocol.envelopes import Envelope
 from hostbridge_protocol.errors import HostError
 
 from ..broker.backlog import Backlog
-from ..broker.broker import Port
+from ..broker.port import Port
 from .channel import Channel
 
 

@@ -11,7 +11,7 @@ from hostbridge_protocol import framing, values
 from hostbridge_protocol.errors import HostError
 from hostbridge_protocol.text import clip, plain
 
-from ..broker.broker import Port
+from ..broker.port import Port
 from ..processes.template import ChildProcess, ForkTemplate
 from ..records.cells import Cell, CellError, CellStatus, Collector
 from .bridge import Bridge

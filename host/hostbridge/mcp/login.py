@@ -4,8 +4,6 @@ import asyncio
 import contextlib
 import hashlib
 import json
-import os
-import tempfile
 from collections.abc import AsyncIterator
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
@@ -19,6 +17,7 @@ from mcp.shared.auth import (
 )
 
 from ..util import paths
+from ..util.files import PRIVATE, write_whole
 
 _LOGIN_S = 600
 _PAGE = b"HTTP/1.1 200 OK\r\nContent-Type: text/plain\r\nConnection: close\r\n\r\nYou can go back to hostbridge now.\n"
@@ -127,8 +126,5 @@ class Login:
         return stored
 
     def _write(self, stored: dict[str, Any]) -> None:
-        folder = paths.private_folder("logins")
-        with tempfile.NamedTemporaryFile("w", dir=folder, delete=False) as file:
-            json.dump(stored, file)
-        os.replace(file.name, folder / self._name)
+        write_whole(paths.private_folder("logins") / self._name, json.dumps(stored), PRIVATE)
         self._read()

@@ -6,63 +6,61 @@ import hashlib
 import json
 import os
 import random
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 from ..config import Config
-from ..store.history import History
-from ..store.recorder import Recorder
+from ..records.events import Commit, Events, ModelCallEnded, ModelCallStarted, Wait
+from ..records.messages import Prompt, Reply
+from ..records.usage import Usage
 from ..util.secrets import redact
-from .base import Model, ModelError, OnText, Prompt, Reply, Usage
+from .base import Model, ModelError, OnText
 from .catalog import Catalog
 from .cleaning import clean_prompt, clean_reply, encodable
 from .ledger import Ledger
 
 _DEFAULT_OUTPUT_TOKENS = 4096  # sent as the cap only when a token or dollar budget needs one
-_TOOL_TOKENS = 600  # what providers add to a prompt that offers a tool
 _FIRST_BACKOFF_S = 0.25
 _LONGEST_BACKOFF_S = 60
 
+Recall = Callable[[str], Awaitable[Reply | None]]  # the recorded reply to a request, by its key
+
+
+class Account(NamedTuple):
+    """Whom a call is for."""
+
+    agent_id: str
+    wait: Wait | None = None
+
 
 class ModelCalls:
-    def __init__(self, config: Config, catalog: Catalog, ledger: Ledger, recorder: Recorder, resumed: bool) -> None:
+    def __init__(
+        self, config: Config, catalog: Catalog, ledger: Ledger, events: Events, commit: Commit, recall: Recall | None
+    ) -> None:
         self._config = config.models
         self._catalog = catalog
         self._ledger = ledger
-        self._recorder = recorder
-        self._history = History(recorder.database)
-        self._resumed = resumed
+        self._events = events
+        self._commit = commit
+        self._recall = recall
         self._slots = asyncio.Semaphore(config.agents.max_model_calls_in_flight)
         self._asked: collections.Counter[bytes] = collections.Counter()
 
-    async def complete(
-        self,
-        name: str,
-        prompt: Prompt,
-        agent_id: str,
-        charge: Callable[[Usage], None],
-        on_text: OnText | None = None,
-        input_tokens: int | None = None,
-    ) -> Reply:
-        """`input_tokens` is an upper bound, if the caller knows a tighter one than the prompt's bytes.
-
-        A caller with no `on_text` holds no conversation, and so is never given an interim reply.
-        """
+    async def complete(self, name: str, account: Account, prompt: Prompt, on_text: OnText | None = None) -> Reply:
+        """A caller with no `on_text` holds no conversation, and so is never given an interim reply."""
         prompt = replace(prompt, temperature=self._config.temperature, max_tokens=self._config.max_output_tokens)
         prompt = clean_prompt(prompt)
         key = self._key(name, prompt)
-        if self._config.replay_cache or self._resumed:
-            within = None if self._config.replay_cache else self._recorder.session_id
-            if recorded := self._history.recorded_reply(key, within):
-                return clean_reply(recorded, prompt)
+        if self._recall and (recorded := await self._recall(key)):
+            return clean_reply(recorded, prompt)
         model = await self._catalog.open(name)
-        input_tokens = input_tokens or prompt_size(prompt)
         attempts = 0
         async with self._ledger.working():
             while True:
                 try:
                     async with self._slots:
-                        return await self._attempt(model, prompt, key, input_tokens, agent_id, charge, on_text)
+                        return await self._attempt(model, prompt, key, account, on_text)
                 except ModelError as error:
                     attempts += 1
                     if error.retry_after is None or attempts > self._config.retries:
@@ -71,16 +69,7 @@ class ModelCalls:
                     backoff = _FIRST_BACKOFF_S * 2 ** (attempts - 1) * random.uniform(1, 1.5)
                     await asyncio.sleep(min(_LONGEST_BACKOFF_S, max(backoff, error.retry_after)))
 
-    async def _attempt(
-        self,
-        model: Model,
-        prompt: Prompt,
-        key: str,
-        input_tokens: int,
-        agent_id: str,
-        charge: Callable[[Usage], None],
-        on_text: OnText | None,
-    ) -> Reply:
+    async def _attempt(self, model: Model, prompt: Prompt, key: str, account: Account, on_text: OnText | None) -> Reply:
         def cost(inputs: int, outputs: int, reply: Reply | None = None) -> float:
             return self._catalog.cost(model, inputs, outputs, reply) or 0.0
 
@@ -88,15 +77,17 @@ class ModelCalls:
             if counts is None or counts.input_tokens is None or counts.output_tokens is None:
                 return reservation.worst
             tokens = counts.input_tokens, counts.output_tokens
-            return Usage(1, *tokens, cost(*tokens, counts))
+            return Usage(1, *tokens, cost(*tokens, counts), 0, 0, counts.cache_read_tokens, counts.cache_write_tokens)
 
+        input_tokens = prompt.most_input_tokens or prompt.size()
         reservation = await self._ledger.reserve(input_tokens, prompt.max_tokens or _DEFAULT_OUTPUT_TOKENS, cost)
         if self._ledger.caps_output:
             prompt = replace(prompt, max_tokens=reservation.max_tokens)
         call_id, spent, reply = os.urandom(12).hex(), Usage(), None
         try:
-            self._recorder.model_call_started(call_id, agent_id, model.name, key, reservation.worst)
-            await self._recorder.database.committed()
+            facts = call_id, account.agent_id, model.name, key, reservation.worst, prompt
+            self._events.publish(ModelCallStarted(*facts, in_conversation=on_text is not None))
+            await self._commit()
             spent = reservation.worst
             async with asyncio.timeout(self._config.timeout_s):
                 given = await model.complete(prompt, on_text and (lambda text: on_text(encodable(text))))
@@ -113,9 +104,8 @@ class ModelCalls:
             raise ModelError(late, "timeout", retry_after=0) from None
         finally:
             self._ledger.settle(reservation, spent)
-            charge(spent)
-            self._recorder.model_call_ended(call_id, spent, reply)
-            self._recorder.seconds(self._ledger.seconds)
+            ended = ModelCallEnded(call_id, account.agent_id, spent, reply, self._ledger.seconds, account.wait)
+            self._events.publish(ended)
 
     def _key(self, name: str, prompt: Prompt) -> str:
         """The same request asked n times has n keys, so that a replay keeps its samples apart."""
@@ -132,9 +122,3 @@ class ModelCalls:
         digest = hashlib.sha256(json.dumps(request).encode()).digest()[:16]
         self._asked[digest] += 1
         return f"{digest.hex()}-{self._asked[digest]}"
-
-
-def prompt_size(prompt: Prompt) -> int:
-    """An upper bound on the prompt's tokens."""
-    fixed = len(prompt.system.encode(errors="backslashreplace")) + 16 + _TOOL_TOKENS * prompt.with_tool
-    return fixed + sum(message.size() for message in prompt.messages)

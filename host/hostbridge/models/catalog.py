@@ -6,8 +6,10 @@ from functools import partial
 from hostbridge_protocol.errors import HostError, describe
 
 from ..config import Config
+from ..records.messages import Message, Reply
+from ..util.tasks import Tasks
 from ..util.threads import in_thread
-from .base import NAMING, Message, Model, Reply
+from .base import NAMING, Model
 
 LOCAL = "local:"
 
@@ -20,6 +22,7 @@ class Catalog:
         self._hint = hint
         self._given = given
         self._opening: dict[str, asyncio.Task[Model]] = {}
+        self._tasks = Tasks()
         self._windows: dict[str, asyncio.Task[int | None]] = {}
 
     def choose(self, wanted: str | None) -> str:
@@ -67,7 +70,7 @@ class Catalog:
         if model.context_tokens or not hasattr(model, "ask_context_tokens"):
             return model.context_tokens
         if name not in self._windows:
-            self._windows[name] = asyncio.create_task(model.ask_context_tokens())
+            self._windows[name] = self._tasks.spawn(model.ask_context_tokens())
         return await asyncio.shield(self._windows[name])
 
     def cost(self, model: Model, input_tokens: int, output_tokens: int, reply: Reply | None = None) -> float | None:
@@ -77,17 +80,15 @@ class Catalog:
         return model.cost(reply or Reply(Message("assistant", ""), input_tokens, output_tokens))
 
     async def close(self) -> None:
-        for asking in self._windows.values():
-            asking.cancel()
+        await self._tasks.close()
         for opening in list(self._opening.values()):
-            if not opening.cancel() and not opening.cancelled() and not opening.exception():
+            if not opening.cancelled() and not opening.exception():
                 await opening.result().close()
 
     def _start(self, name: str) -> asyncio.Task[Model]:
         opening = self._opening.get(name)
         if opening is None or (opening.done() and opening.exception()):
-            opening = self._opening[name] = asyncio.create_task(self._load(name))
-            opening.add_done_callback(lambda task: task.cancelled() or task.exception())
+            opening = self._opening[name] = self._tasks.spawn(self._load(name))
         return opening
 
     async def _load(self, name: str) -> Model:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from hostbridge_protocol.text import without_surrogates
 
-from .base import Prompt, Reply, ToolCall
+from ..records.messages import Image, Message, Part, Prompt, Reply, ToolCall
 from .reasoning import without_reasoning
 
 T = TypeVar("T")
@@ -28,10 +28,12 @@ def encodable(value: T) -> T:
 
 
 def clean_prompt(prompt: Prompt) -> Prompt:
-    messages = [replace(message, text=encodable(message.text)) for message in prompt.messages]
-    for message in messages:
-        message.calls = [ToolCall(*map(encodable, call)) for call in message.calls]
+    messages = [replace(message, parts=tuple(map(_clean_part, message.parts))) for message in prompt.messages]
     return replace(prompt, system=encodable(prompt.system), messages=messages)
+
+
+def _clean_part(part: Part) -> Part:
+    return part if isinstance(part, Image) else type(part)(*map(encodable, part))
 
 
 def clean_reply(reply: Reply, prompt: Prompt) -> Reply:
@@ -46,7 +48,9 @@ def clean_reply(reply: Reply, prompt: Prompt) -> Reply:
     calls = message.calls or ([ToolCall("", *said.call)] if said.call and prompt.with_tool else [])
     calls = list(_distinct(calls, prompt))
     interim = (message.interim or said.interim) and not calls
-    return replace(reply, message=replace(message, text=said.text, calls=calls, interim=interim))
+    return replace(
+        reply, message=replace(message, parts=Message(message.role, said.text, calls).parts, interim=interim)
+    )
 
 
 def _distinct(calls: list[ToolCall], prompt: Prompt) -> Iterator[ToolCall]:

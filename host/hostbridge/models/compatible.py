@@ -10,7 +10,8 @@ from typing import Any
 
 from pydantic_ai.models import Model
 
-from .base import ModelError, Prompt, Reply
+from ..records.messages import Prompt, Reply
+from .base import ModelError
 from .responses import context_filled
 
 # Tokenizers cut text at least at these places before they look anything up.

@@ -6,7 +6,8 @@ from pydantic_ai import exceptions
 
 from hostbridge_protocol.errors import describe
 
-from .base import NAMING, ModelError, Reply, refused
+from ..records.messages import Reply
+from .base import NAMING, ModelError, refused
 
 _PASSING = (408, 409, 425, 429)
 _LASTING = (501, 505)

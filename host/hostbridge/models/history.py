@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from pydantic_ai import messages
 
-from .base import Message, Prompt
+from ..records.messages import Message, Prompt
 from .responses import answer_text
 
 

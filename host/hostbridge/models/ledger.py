@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from hostbridge_protocol.errors import HostError
 
 from ..config import BudgetConfig
-from .base import Usage
+from ..records.usage import Usage
 
 _FEWEST_OUTPUT_TOKENS = 16
 

@@ -9,9 +9,11 @@ from typing import Any
 
 from hostbridge_protocol.errors import describe
 
+from ..records.messages import Message, Prompt, Reply
+from ..util.door import Door
 from ..util.threads import to_the_end
 from . import fences
-from .base import Message, ModelError, OnText, Prompt, Reply
+from .base import ModelError, OnText
 from .reasoning import without_reasoning
 
 try:
@@ -43,8 +45,8 @@ class LocalModel:
     async def complete(self, prompt: Prompt, on_text: OnText | None) -> Reply:
         if prompt.with_tool:
             raise ModelError('a local model makes no tool calls; set agents.action = "fence", or leave it out')
-        loop, stop = asyncio.get_running_loop(), threading.Event()
-        tell = (lambda text: loop.call_soon_threadsafe(on_text, text)) if on_text else None
+        door, stop = Door(), threading.Event()
+        tell = (lambda text: door.post(on_text, text)) if on_text else None
         async with self._turn:
             generating = asyncio.ensure_future(to_the_end(partial(self._generate, prompt, tell, stop)))
             try:

@@ -10,7 +10,8 @@ from pydantic_ai.models import ModelRequestParameters, infer_model
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.tools import ToolDefinition
 
-from .base import TOOL_DESCRIPTION, TOOL_NAME, TOOL_SCHEMA, Message, OnText, Prompt, Reply
+from ..records.messages import TOOL_NAME, Message, Prompt, Reply
+from .base import TOOL_DESCRIPTION, TOOL_SCHEMA, OnText
 from .compatible import ChatRepairs, listed_context_tokens
 from .failures import explain
 from .history import history

@@ -6,7 +6,8 @@ from dataclasses import replace
 import pydantic_core
 from pydantic_ai import messages
 
-from .base import Message, ModelError, Reply, ToolCall, refused
+from ..records.messages import Message, Reply, ToolCall
+from .base import ModelError, refused
 from .cleaning import encodable
 
 # The words of compatible servers, which pydantic-ai leaves unmapped. Any other word means a reply that broke off.
@@ -35,11 +36,12 @@ def reply_of(name: str, response: messages.ModelResponse, streamed: bool) -> Rep
         raise ModelError(cut, retry_after=0, billed=True, counts=reply if word else None)
     text, interim = answer_text(response)
     calls = [ToolCall(call.tool_call_id, call.tool_name, _arguments(call)) for call in response.tool_calls]
-    reply.message = Message("assistant", text, calls, truncated=ending == "length", interim=interim)
+    native = None
     if any(isinstance(part, messages.ThinkingPart) or part.provider_details for part in response.parts):
         native = encodable(messages.ModelMessagesTypeAdapter.dump_python([response]))
-        reply.message.native = pydantic_core.to_jsonable_python(native, bytes_mode="base64")
-    return reply
+        native = pydantic_core.to_jsonable_python(native, bytes_mode="base64")
+    message = Message("assistant", text, calls, truncated=ending == "length", interim=interim, native=native)
+    return replace(reply, message=message)
 
 
 def context_filled(name: str, counts: Reply) -> ModelError:

@@ -16,6 +16,7 @@ from hostbridge_protocol import packets, values
 from hostbridge_protocol.errors import HostError
 
 from ..util.files import remove_tree
+from ..util.tasks import Tasks
 from ..util.threads import in_thread
 from . import system
 from .spawning import Recipe, spawn
@@ -174,7 +175,7 @@ class ForkTemplate:
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
         self._server: ForkServer | None = None
-        self._watchers: set[asyncio.Task[None]] = set()
+        self._reapers = Tasks()
         self._listeners: list[Callable[[str], None]] = []
         self._closed = False
 
@@ -203,15 +204,13 @@ class ForkTemplate:
         self._closed = True
         if self._server:
             self._server.hang_up()
-        await asyncio.gather(*self._watchers)
+        await self._reapers.wait()
 
     def _spawn(self) -> ForkServer:
         system.allow_many_descriptors()
         process, control, folder = spawn(self._recipe)
         server = ForkServer(control, folder, self._tell_listeners)
-        watcher = asyncio.create_task(_reap(process, server))
-        self._watchers.add(watcher)
-        watcher.add_done_callback(self._watchers.discard)
+        self._reapers.spawn(_reap(process, server))
         return server
 
     def _tell_listeners(self, step: str) -> None:

@@ -2,14 +2,13 @@
 
 import asyncio
 import collections
-import contextlib
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..agents.agent import Agent
-from ..broker.context import Context
-from ..models.base import Usage
+from ..records.events import Events, ItemSettled, ModelCallEnded, Wait, WaitBegan, WaitEnded
+from ..records.usage import Usage
 
 _ROWS = 12
 _REDRAW_S = 0.25
@@ -44,7 +43,7 @@ class View:
             "counts": {status: counts[status] for status in _ORDER if counts[status]},
             "done": self._folded_tops + sum(top.life is None for top in self.agents) + self.calls_done,
             "total": self._folded_tops + len(self.agents) + self.calls_asked,
-            "usage": vars(sum((top.tree_usage for top in self.agents), self.usage)),
+            "usage": sum((top.tree_usage for top in self.agents), self.usage).to_dict(),
             "seconds": time.monotonic() - self._began,
         }
 
@@ -65,42 +64,51 @@ def _row(agent: Agent, top: Agent) -> dict[str, Any]:
         "status": agent.status,
         "step": agent.step,
         "text": str(agent.error)[:400] if agent.error else agent.text[-160:] if "step" in agent.step else agent.text,
-        "usage": vars(agent.usage),
+        "usage": agent.usage.to_dict(),
     }
 
 
 class CellViews:
     """One view for each cell of the person's, drawn on any one of that cell's waiting requests."""
 
-    def __init__(self) -> None:
-        self._cells: dict[str | None, tuple[View, dict[Context, None]]] = {}
+    def __init__(self, agents: Mapping[str, Agent], events: Events) -> None:
+        self._agents = agents
+        self._cells: dict[str | None, tuple[View, dict[Wait, None]]] = {}
         self._timer: asyncio.TimerHandle | None = None
+        events.listen(WaitBegan, self._began)
+        events.listen(ModelCallEnded, self._charged)
+        events.listen(ItemSettled, self._settled)
+        events.listen(WaitEnded, self._ended)
 
-    @contextlib.contextmanager
-    def showing(self, ctx: Context, agents: Sequence[Agent] = (), unless: bool = False) -> Iterator[View]:
-        if unless or ctx.broker.delegated:  # nobody is watching an agent's or a guest's cell
-            yield View()
-            return
-        key = ctx.cell_id
+    def _began(self, event: WaitBegan) -> None:
+        wait, key = event.wait, event.wait.cell_id
         if key not in self._cells:
             self._cells = {other: entry for other, entry in self._cells.items() if entry[1]} | {key: (View(), {})}
-        view, waiting = self._cells[key]
-        view.agents.update(dict.fromkeys(agents))
-        waiting[ctx] = None
+        view, waits = self._cells[key]
+        view.agents.update(dict.fromkeys(self._agents[agent_id] for agent_id in wait.agent_ids))
+        view.calls_asked += wait.calls
+        waits[wait] = None
         self._schedule()
-        try:
-            yield view
-        finally:
-            del waiting[ctx]
-            if not waiting:
-                ctx.emit("tree", **view.snapshot())
+
+    def _charged(self, event: ModelCallEnded) -> None:
+        if event.wait:
+            self._cells[event.wait.cell_id][0].usage += event.usage
+
+    def _settled(self, event: ItemSettled) -> None:
+        self._cells[event.wait.cell_id][0].calls_done += 1
+
+    def _ended(self, event: WaitEnded) -> None:
+        view, waits = self._cells[event.wait.cell_id]
+        del waits[event.wait]
+        if not waits:
+            event.wait.show("tree", **view.snapshot())
 
     def _schedule(self) -> None:
         self._timer = self._timer or asyncio.get_running_loop().call_later(_REDRAW_S, self._redraw)
 
     def _redraw(self) -> None:
         self._timer = None
-        for view, waiting in self._cells.values():
-            if waiting:
-                next(iter(waiting)).emit("tree", **view.snapshot())
+        for view, waits in self._cells.values():
+            if waits:
+                next(iter(waits)).show("tree", **view.snapshot())
                 self._schedule()

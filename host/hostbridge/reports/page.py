@@ -1,6 +1,7 @@
 """A recorded session as one page that needs no script and no network."""
 
 import collections
+from typing import Any
 
 from hostbridge_protocol.text import one_line
 from hostbridge_protocol.views.agents import agent_html
@@ -17,8 +18,10 @@ from hostbridge_protocol.views.markup import (
     usage_text,
 )
 
-from ..store.history import History, Record
+from ..store.history import History
 from .export import in_tree_order
+
+Shown = dict[str, Any]  # an agent, a cell or a call, as the protocol's views take it
 
 _HEAD = Html(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
@@ -30,20 +33,21 @@ _HEAD = Html(
 
 
 def render(history: History, session_id: str) -> str:
-    session, calls = history.session(session_id), collections.defaultdict(list)
+    session = history.session(session_id)
+    calls: dict[str, list[Shown]] = collections.defaultdict(list)
     for call in history.model_calls(session_id):
-        calls[call["agent_id"]].append(call)
+        calls[call.agent_id].append({"started": call.started, "ended": call.ended})
     rows = [(depth, agent, history.view(agent)) for depth, agent in in_tree_order(history.agents(session_id))]
-    rows = [row for row in rows if row[1]["task"] or row[2]["cells"] or calls[row[1]["id"]]]
-    spans = [(view, depth, calls[agent["id"]], view["cells"]) for depth, agent, view in rows]
+    rows = [row for row in rows if row[1].spec or row[2]["cells"] or calls[row[1].id]]
+    spans = [(view, depth, calls[agent.id], view["cells"]) for depth, agent, view in rows]
     moments = [
         time for *_, own, cells in spans for item in (*own, *cells) for time in (item["started"], item["ended"]) if time
     ]
     start, length = min(moments, default=0), max(moments, default=0) - min(moments, default=0) or 1
     body = tag(
         "body",
-        tag("h1", f"Session {session_id} ", badge(session["status"])),
-        tag("p", f"{session['agent_count']:,} agents · {usage_text(session['usage'])} · {length:.1f} s"),
+        tag("h1", f"Session {session_id} ", badge(session.status)),
+        tag("p", f"{session.agent_count:,} agents · {usage_text(session.usage.to_dict())} · {length:.1f} s"),
         tag("h2", "Timeline"),
         card(
             [_lane(view, depth, own, cells, start, length) for view, depth, own, cells in spans],
@@ -62,8 +66,8 @@ def render(history: History, session_id: str) -> str:
     return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
 
 
-def _lane(view: Record, depth: int, calls: list[Record], cells: list[Record], start: float, length: float) -> Html:
-    def bar(item: Record, tone: str, title: str) -> Html:
+def _lane(view: Shown, depth: int, calls: list[Shown], cells: list[Shown], start: float, length: float) -> Html:
+    def bar(item: Shown, tone: str, title: str) -> Html:
         seconds = (item["ended"] or start + length) - item["started"]
         place = f"left:{100 * (item['started'] - start) / length:.2f}%;width:{100 * seconds / length:.2f}%"
         style = f"position:absolute;{place};min-width:2px;height:10px;border-radius:2px;background:{colour(tone)}"
@@ -83,6 +87,6 @@ def _key(tone: str, label: str) -> Html:
     return quiet(tag("span", "■ ", style=f"color:{colour(tone)}"), label)
 
 
-def _branch(depth: int, view: Record, is_open: bool) -> Html:
+def _branch(depth: int, view: Shown, is_open: bool) -> Html:
     summary = [tag("b", view["name"]), " ", badge(view["status"]), " ", quiet(one_line(view["outcome"], 90))]
     return tag("div", fold(summary, card(agent_html(view)), is_open=is_open), style=f"margin-left:{24 * depth}px")

@@ -4,8 +4,8 @@ from hostbridge_protocol import values
 from hostbridge_protocol.errors import HostError
 from hostbridge_protocol.text import clip
 
-from ..broker.broker import Port
-from ..records.cells import Cell, Collector
+from ..broker.port import Port
+from ..records.cells import Cell, CellStatus, Collector
 from ..sandbox.backend import Guest, GuestSpec, MachineLostError
 from ..sandbox.run.report import read_report
 from ..sandbox.run.service import Sandboxes
@@ -19,15 +19,15 @@ class GuestRuntime:
         self._cell_timeout_s = cell_timeout_s
         self._guest: Guest | None = None
         self._port: Port | None = None
-        self._timed_out = False
+        self._stopped_as: CellStatus | None = None
         self._count = 0
 
-    async def start(self, port: Port, setup: RuntimeSpec) -> None:
+    async def start(self, port: Port, spec: RuntimeSpec) -> None:
         backend = self._sandboxes.backends.choose(native=False)
         await backend.prepare(show_step)
-        image = self._sandboxes.images.find(setup.image) if setup.image else None
+        image = self._sandboxes.images.find(spec.image) if spec.image else None
         self._guest, self._port = await backend.acquire(GuestSpec(image=image, cell_s=self._cell_timeout_s)), port
-        cell = await self._run({"mode": "agent", **setup._asdict()})
+        cell = await self._run({"mode": "agent", **spec._asdict()})
         if cell.error:
             problem = f"{cell.error.type}: {cell.error.message}"
             raise HostError(f"the guest could not take its context ({problem}); see sandbox.memory_mb", "start_failed")
@@ -36,9 +36,9 @@ class GuestRuntime:
         self._count += 1
         return await self._run({"mode": "cell", "code": code})
 
-    async def time_out(self) -> None:
+    async def time_out(self, status: CellStatus = "timeout") -> None:
         """A guest cannot be interrupted, only ended."""
-        self._timed_out = True
+        self._stopped_as = status
         await self.close()
 
     async def close(self) -> None:
@@ -54,9 +54,9 @@ class GuestRuntime:
             raise
         except HostError as loss:
             cell = Cell(outputs=outputs.finish(), lost_state=True)
-            late = self._timed_out or loss.code == "timeout"
-            cause = "the cell would not stop, so it was killed" if late else loss
-            cell.fail("timeout" if late else "died", "GuestDied", f"the guest and its variables are gone: {cause}")
+            stopped = self._stopped_as or ("timeout" if loss.code == "timeout" else None)
+            cause = "the cell would not stop, so it was killed" if stopped else loss
+            cell.fail(stopped or "died", "GuestDied", f"the guest and its variables are gone: {cause}")
             return cell
         cell = Cell(outputs=outputs.finish())
         result, error = read_report(report)

@@ -9,12 +9,12 @@ from typing import Any
 
 from hostbridge_protocol.errors import HostError
 
-from ..broker.broker import Port
+from ..broker.port import Port
 from ..kernels.kernel import Kernel
 from ..processes.confinement import Policy
 from ..processes.template import ForkTemplate
 from ..processes.watch import Watch
-from ..records.cells import Cell
+from ..records.cells import Cell, CellStatus
 from .runtime import RuntimeSpec
 
 _SPARES_AT_FIRST, _SPARES = 1, 6  # a session that has used one kernel is likely to fan out
@@ -34,6 +34,9 @@ class ConfinedKernels:
         self._wanted = _SPARES_AT_FIRST
         self._in_use = 0
         self._closed = False
+
+    def new(self) -> "KernelRuntime":
+        return KernelRuntime(self)
 
     def prepare(self) -> None:
         """Only while no agent has a kernel, so that the spares never take the CPU from one."""
@@ -81,12 +84,12 @@ class KernelRuntime:
         self._kernel: Kernel | None = None
         self._exits = contextlib.ExitStack()
 
-    async def start(self, port: Port, setup: RuntimeSpec) -> None:
+    async def start(self, port: Port, spec: RuntimeSpec) -> None:
         self._exits.enter_context(self._kernels.in_use())
         self._kernel = kernel = await self._kernels.take()
         self._exits.enter_context(self._kernels.watch.over(kernel.child, kernel.manager.provisioner.scratch))
-        await kernel.attach(port, {"skills": setup.skills})
-        if setup.context and (error := (await kernel.execute(f"%fetch_context {setup.context}", silent=True)).error):
+        await kernel.attach(port, {"skills": spec.skills})
+        if spec.context and (error := (await kernel.execute(f"%fetch_context {spec.context}", silent=True)).error):
             problem = f"{error.type}: {error.message}"
             raise HostError(f"the kernel could not take its context ({problem}); see agents.memory_mb", "start_failed")
 
@@ -101,9 +104,9 @@ class KernelRuntime:
             cell.outputs.append({"output_type": "stream", "name": "stderr", "text": note})
         return cell
 
-    async def time_out(self) -> None:
+    async def time_out(self, status: CellStatus = "timeout") -> None:
         if self._kernel:
-            await self._kernel.stop_cell("timeout")
+            await self._kernel.stop_cell(status)
 
     async def close(self) -> None:
         with self._exits:

@@ -1,26 +1,40 @@
 """Runtimes on this machine."""
 
-from ..config import RuntimeName
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from hostbridge_protocol.runs import RuntimeName
+
 from ..processes.confinement import Policy, why_not
 from ..processes.template import ForkTemplate
 from ..sandbox.run.service import Sandboxes
 from .guest import GuestRuntime
-from .kernel import ConfinedKernels, KernelRuntime
 from .runtime import Runtime
+
+if TYPE_CHECKING:
+    from .kernel import ConfinedKernels
 
 
 class LocalRuntimes:
-    def __init__(self, kernels: ForkTemplate, policy: Policy, guests: Sandboxes, cell_timeout_s: float) -> None:
-        self._kernels = ConfinedKernels(kernels, policy)
+    def __init__(self, template: ForkTemplate, policy: Policy, guests: Sandboxes, cell_timeout_s: float) -> None:
+        self._template = template
+        self._policy = policy
         self._guests = guests
         self._cell_timeout_s = cell_timeout_s
 
     def new(self, name: RuntimeName) -> Runtime:
-        return KernelRuntime(self._kernels) if name == "kernel" else GuestRuntime(self._guests, self._cell_timeout_s)
+        return self._kernels.new() if name == "kernel" else GuestRuntime(self._guests, self._cell_timeout_s)
 
     def prepare(self, name: RuntimeName) -> None:
         if name == "kernel" and not why_not():
             self._kernels.prepare()
 
     async def close(self) -> None:
-        await self._kernels.close()
+        if "_kernels" in vars(self):
+            await self._kernels.close()
+
+    @cached_property
+    def _kernels(self) -> "ConfinedKernels":
+        from .kernel import ConfinedKernels
+
+        return ConfinedKernels(self._template, self._policy)

@@ -1,103 +1,110 @@
-"""An agent's runtime over its whole life: started early, replaced when lost, and every cell recorded."""
+"""Runs one caller's cells for as long as that caller lives: each recorded and timed, in a runtime that is started
+early and replaced when it is lost."""
 
 import asyncio
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from hostbridge_protocol.envelopes import CellRef
 from hostbridge_protocol.errors import HostError, describe
 
-from ..agents.agent import Agent, Task
-from ..agents.code import assigned_names, uses
-from ..records.cells import Cell, Output
+from ..broker.broker import Broker
+from ..broker.port import Origin, OriginPort
+from ..records.cells import Cell, CellStatus
+from ..records.events import CellEnded, CellStarted, Commit
+from ..util.clock import Clock
+from ..util.tasks import Tasks
 from .runtime import Runtime, RuntimeSpec
-
-if TYPE_CHECKING:
-    from ..app.host import Host
 
 _AFTER_FINISH_S = 5.0  # for `finally` blocks; a cell that has caught its own end may never stop
 
 
-class Workbench:
-    def __init__(self, host: "Host", agent: Agent, task: Task) -> None:
-        self._host = host
-        self._agent = agent
-        self._task = task
+class CellRunner:
+    """`clock` times the cells: the one that the broker was given stands still while a call waits for a person or a
+    child. With `commit`, a cell is on disk before it starts, so that a resume knows that it may have run."""
+
+    def __init__(
+        self,
+        new_runtime: Callable[[], Runtime],
+        broker: Broker,
+        spec: Callable[[], RuntimeSpec] = RuntimeSpec,
+        clock: Clock | None = None,
+        commit: Commit | None = None,
+    ) -> None:
+        self.count = 0
+        self._new_runtime = new_runtime
+        self._broker = broker
+        self._port = OriginPort(broker)
+        self._spec = spec
+        self._clock = clock or Clock()
+        self._commit = commit
+        self._tasks = Tasks()
         self._runtime: Runtime | None = None
         self._starting: asyncio.Task[Runtime] | None = None
-        self.cells = 0
-        self.sources: list[str] = []  # of the cells whose variables the runtime holds
-        self.has_shown_context = False
-        self._named_context = False
-        self._stop: Callable[[], None] | None = None  # the running cell
+        self._running = False
 
-    def start(self) -> asyncio.Task[Runtime]:
-        """The runtime starts while the model writes its first reply."""
-        if self._starting is None:
-            self._starting = asyncio.create_task(self._start())
-        return self._starting
+    def start(self) -> bool:
+        """Begin to start the runtime, without waiting. True if that is over already, for better or worse."""
+        self._starting = self._starting or self._tasks.spawn(self._start())
+        return self._starting.done()
 
-    async def execute(self, code: str, call_id: str) -> Cell:
-        agent, recorder = self._agent, self._host.recorder
-        runtime = await self.start()
-        self.cells += 1
-        self.sources.append(code)
-        agent.step, agent.text = f"cell {self.cells}", code[:400]
-        agent.broker.cell = CellRef(call_id, code)
-        # On disk first: a resume must know that this cell may have run.
-        recorder.cell_started(agent.id, self.cells, call_id, code)
-        cell = Cell("interrupted")
-        stopping: list[asyncio.Task[None]] = []
+    async def ready(self) -> Runtime:
+        """HostError if the runtime cannot start. The next cell then tries anew."""
+        self.start()
+        assert self._starting is not None
         try:
-            await recorder.database.committed()
-            seconds = self._host.config.agents.cell_timeout_s
-            self._stop = lambda: stopping.append(asyncio.create_task(runtime.time_out()))
-            agent.broker.clock.start(seconds, self._stop)
+            return await self._starting
+        except BaseException:
+            await self.close()
+            raise
+
+    async def execute(self, code: str, timeout_s: float | None = None, call_id: str | None = None) -> Cell:
+        """Cancelling this leaves the cell running. `interrupt` or `close` ends it."""
+        runtime, events, owner = await self.ready(), self._broker.events, self._broker.caller.agent_id or ""
+        self.count = number = self.count + 1
+        self._port.origin = Origin(CellRef(call_id or str(number), code))
+        events.publish(CellStarted(owner, number, call_id, code))
+        cell = Cell("interrupted")
+        try:
+            if self._commit:
+                await self._commit()
+            self._running = True
+            if timeout_s is not None:
+                self._clock.start(timeout_s, self._time_out)
             cell = await runtime.execute(code)
         finally:
-            self._stop = None
-            agent.broker.clock.stop()
-            recorder.cell_ended(agent.id, self.cells, cell)
-            await asyncio.gather(*stopping)
-        self.take_note(code, cell.outputs)
+            self._running = False
+            self._clock.stop()
+            events.publish(CellEnded(owner, number, cell))
+            await self._tasks.wait()
         if cell.lost_state:
             await self.close()
         return cell
 
-    def take_note(self, code: str, outputs: list[Output]) -> None:
-        """The model has seen its context once a cell has used it, and that cell or a later one has shown something."""
-        if not self.has_shown_context:
-            self._named_context = self._named_context or uses(code, "context")
-            self.has_shown_context = self._named_context and any(one["output_type"] != "error" for one in outputs)
+    async def interrupt(self, status: CellStatus = "interrupted") -> None:
+        """Stop the running cell, if there is one."""
+        if self._running and self._runtime:
+            await self._runtime.time_out(status)
 
     def hurry(self) -> None:
-        """The answer is given, so the running cell has only to end."""
-        if self._stop:
-            self._agent.broker.clock.start(_AFTER_FINISH_S, self._stop)
-
-    def loss_notice(self, cause: str) -> str:
-        names, self.sources = assigned_names(self.sources), []
-        children = [f"{child.name} ({child.status})" for child in self._agent.children.values()][-50:]
-        return self._host.prompts.notice("lost", cause=cause, names=names, children=children)
+        """The running cell has done its work, and has only to end."""
+        if self._running:
+            self._clock.start(_AFTER_FINISH_S, self._time_out)
 
     async def close(self) -> None:
-        starting, self._starting = self._starting, None
-        if starting:
-            starting.cancel()
-            await asyncio.gather(starting, return_exceptions=True)
-        runtime, self._runtime = self._runtime, None
-        self._agent.broker.cancel_all()
+        """End the runtime. A later cell would get a new one."""
+        await self._tasks.close()
+        runtime, self._runtime, self._starting = self._runtime, None, None
+        self._broker.cancel_all()
         if runtime:
             await runtime.close()
 
+    def _time_out(self) -> None:
+        self._tasks.spawn(self.interrupt("timeout"))
+
     async def _start(self) -> Runtime:
-        self._runtime = runtime = self._host.runtimes.new(self._task.runtime)
-        skills = self._host.skills.index() if "skills.files" in self._agent.broker.plan.handlers else []
-        context = self._task.context
+        self._runtime = runtime = self._new_runtime()
         try:
-            await runtime.start(
-                self._agent.broker, RuntimeSpec(context.handle if context else None, skills, self._task.image)
-            )
+            await runtime.start(self._port, self._spec())
         except OSError as error:
-            raise HostError(f"the agent's runtime could not start: {describe(error)}", "start_failed") from None
+            raise HostError(f"the runtime could not start: {describe(error)}", "start_failed") from None
         return runtime

@@ -1,27 +1,28 @@
-"""Where an agent's cells run. Nothing that passes through this interface is a host path or a live object."""
+"""Where cells run. Nothing that passes through this interface is a live object, or for an agent a host path."""
 
 from typing import Any, NamedTuple, Protocol
 
-from ..broker.broker import Port
-from ..config import RuntimeName
-from ..records.cells import Cell
+from hostbridge_protocol.runs import RuntimeName
+
+from ..broker.port import Port
+from ..records.cells import Cell, CellStatus
 
 
 class RuntimeSpec(NamedTuple):
-    context: str | None  # its handle; the runtime fetches it from the host, like any other request
-    skills: list[dict[str, Any]]
+    context: str | None = None  # its handle; the runtime fetches it from the host, like any other request
+    skills: list[dict[str, Any]] = []  # noqa: RUF012
     image: str | None = None
 
 
 class Runtime(Protocol):
-    async def start(self, port: Port, setup: RuntimeSpec) -> None:
+    async def start(self, port: Port, spec: RuntimeSpec) -> None:
         """HostError if it cannot."""
 
     async def execute(self, code: str) -> Cell:
         """After a cell with `lost_state`, the runtime is only good for closing."""
 
-    async def time_out(self) -> None:
-        """End the running cell, by whatever it takes."""
+    async def time_out(self, status: CellStatus = "timeout") -> None:
+        """End the running cell, by whatever it takes. It then has that status."""
 
     async def close(self) -> None: ...
 
@@ -30,6 +31,6 @@ class Runtimes(Protocol):
     def new(self, name: RuntimeName) -> Runtime: ...
 
     def prepare(self, name: RuntimeName) -> None:
-        """Agents of this kind are likely to come."""
+        """Runtimes of this kind are likely to be asked for."""
 
     async def close(self) -> None: ...

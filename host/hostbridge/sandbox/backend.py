@@ -8,7 +8,7 @@ from hostbridge_protocol import values
 from hostbridge_protocol.envelopes import Envelope
 from hostbridge_protocol.errors import HostError
 
-from ..broker.broker import Port
+from ..broker.port import Port
 
 OnOutput = Callable[[str, str], None]
 OnStep = Callable[[str], None]

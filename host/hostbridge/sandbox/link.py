@@ -9,10 +9,10 @@ from typing import IO, Any, Self
 
 from hostbridge_protocol import packets, values
 from hostbridge_protocol.envelopes import Envelope
-from hostbridge_protocol.errors import HostError
+from hostbridge_protocol.errors import ForeignCode, HostError
 
 from ..broker.backlog import Backlog
-from ..broker.broker import Port
+from ..broker.port import Port
 from ..config import MB, SandboxConfig
 from ..processes import system
 from ..processes.template import ChildProcess, ForkServer
@@ -70,7 +70,7 @@ class WorkerLink:
             raise self._oversized() if outcome and outcome.code == "too_large" else outcome or await self._loss()
         data = values.unpack(outcome.text, outcome.buffers)
         if outcome.kind == packets.FAULT:
-            raise HostError(str(data.get("error")), str(data.get("code")))
+            raise HostError(str(data.get("error")), ForeignCode(str(data.get("code"))))
         return data
 
     def _hear(self, packet: packets.Packet) -> None:

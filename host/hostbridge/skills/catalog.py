@@ -29,10 +29,15 @@ class Skill(NamedTuple):
 
 class Skills:
     def __init__(self, folders: Sequence[Path], handler_files: Sequence[Path] = ()) -> None:
+        self._folders = folders
+        self.load(handler_files)
+
+    def load(self, handler_files: Sequence[Path]) -> None:
+        """Read the folders, or read them again."""
         self.problems: list[str] = []
         self._handler_files = {path.resolve() for path in handler_files}
         self._skills: dict[str, Skill] = {}
-        for file in self._skill_files(folders):
+        for file in self._skill_files(self._folders):
             try:
                 self._add(self._read(file))
             except (OSError, ValueError, SyntaxError) as error:

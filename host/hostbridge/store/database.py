@@ -1,106 +1,74 @@
-"""The connection: writes wait in a queue and reach the disk together, in order, in one transaction."""
+"""The SQLite file: opening it, bringing it to this version's format, and transactions. All of it blocks."""
 
-import asyncio
 import contextlib
 import itertools
 import logging
 import os
 import sqlite3
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from hostbridge_protocol.errors import HostError
+from hostbridge_protocol.text import without_surrogates
 
 from ..util import paths
+from ..util.disks import is_remote
 
-VERSION = 1
-_FLUSH_AFTER_S = 0.05
-_BUSY_S = 30
+VERSION = 2
+BUSY_S = 30
+_MOST_PARAMETERS = 30_000
+
+Statement = tuple[str, Sequence[Any]]
 
 _log = logging.getLogger("hostbridge")
 
 
 class Database:
+    """One thread at a time may use it."""
+
     def __init__(self) -> None:
         self.path = paths.home() / "store.sqlite"
         self._connection: sqlite3.Connection | None = None
-        self._queue: list[tuple[str, Sequence[Any]]] = []
-        self._timer: asyncio.Handle | None = None
-        self._waiters: list[asyncio.Future[None]] = []
-        self._failing = False
 
-    def write(self, sql: str, *parameters: Any) -> None:
-        self._queue.append((sql, parameters))
-        if self._timer is None and not self._failing:
-            self._timer = asyncio.get_running_loop().call_later(_FLUSH_AFTER_S, self._flush_on_loop)
-
-    def committed(self) -> asyncio.Future[None]:
-        """Resolves once all that is queued would survive a SIGKILL. Callers of one turn share a commit."""
-        loop = asyncio.get_running_loop()
-        self._waiters.append(waiter := loop.create_future())
-        if len(self._waiters) == 1:
-            if self._timer:
-                self._timer.cancel()
-            self._timer = loop.call_soon(self._flush_on_loop)
-        return waiter
-
-    def read(self, sql: str, *parameters: Any) -> list[sqlite3.Row]:
-        """Run a statement now, after all that is queued."""
-        self.flush()
-        with self._explained():
+    def query(self, sql: str, *parameters: Any) -> list[sqlite3.Row]:
+        with _explained():
             return self._connect().execute(sql, _storable(parameters)).fetchall()
 
-    def flush(self) -> None:
-        """If this fails, the queue is kept for the next attempt."""
-        if not self._queue:
-            return
-        with self._explained():
+    def pages(self, table: str, where: str, *parameters: Any, size: int = 500) -> Iterator[sqlite3.Row]:
+        """Rows in the order of their writing, in flat memory, and with no lock held while the reader is busy."""
+        sql, last = f"SELECT rowid AS place, * FROM {table} WHERE {where} AND rowid > ? ORDER BY rowid LIMIT {size}", 0
+        while rows := self.query(sql, *parameters, last):
+            yield from rows
+            last = rows[-1]["place"]
+
+    def commit(self, statements: Sequence[Statement]) -> None:
+        """All of them or, if the disk or another writer is in the way, none."""
+        with _explained():
             connection = self._connect()
             try:
-                self._commit(connection)
-            except UnicodeEncodeError:
-                self._queue = [(sql, _storable(parameters)) for sql, parameters in self._queue]
-                self._commit(connection)
-        self._queue, self._failing = [], False
+                with _transaction(connection):
+                    for sql, parameters in _merged(statements):
+                        connection.execute(sql, parameters)
+            except (UnicodeEncodeError, OverflowError, sqlite3.IntegrityError, sqlite3.DataError):
+                # One caller's row must not block everyone's records for good.
+                with _transaction(connection):
+                    for sql, parameters in statements:
+                        try:
+                            connection.execute(sql, _storable(parameters))
+                        except (OverflowError, sqlite3.IntegrityError, sqlite3.DataError) as error:
+                            _log.warning("a record could not be stored: %s", error)
+
+    def shrink(self) -> None:
+        """Give the space of deleted rows back to the disk."""
+        self.query("VACUUM")
+        self.query("PRAGMA wal_checkpoint(TRUNCATE)")
 
     def close(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-            self._failing = False
-        self._flush_on_loop()
         if self._connection:
             self._connection.close()
             self._connection = None
-
-    def _commit(self, connection: sqlite3.Connection) -> None:
-        connection.execute("BEGIN IMMEDIATE")
-        with connection:
-            for sql, rows in itertools.groupby(self._queue, key=lambda item: item[0]):
-                connection.executemany(sql, [parameters for _, parameters in rows])
-
-    def _flush_on_loop(self) -> None:
-        waiters, self._waiters, self._timer = self._waiters, [], None
-        failure = None
-        try:
-            self.flush()
-        except HostError as error:
-            if not self._failing and not waiters:
-                _log.warning("%s", error)
-            failure, self._failing = error, True
-        for waiter in waiters:
-            if not waiter.done():
-                waiter.set_exception(failure) if failure else waiter.set_result(None)
-
-    @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except (sqlite3.Error, OSError) as error:
-            reason = getattr(error, "strerror", None) or error
-            message = f"cannot use the store ({reason}); free some space, or point HOSTBRIDGE_HOME elsewhere"
-            raise HostError(message, "store_failed") from None
 
     def _connect(self) -> sqlite3.Connection:
         if self._connection is None:
@@ -109,9 +77,10 @@ class Database:
             # descriptor of the file would drop the locks of this process's other connections.
             with contextlib.suppress(FileExistsError):
                 os.close(os.open(self.path, os.O_CREAT | os.O_EXCL, 0o600))
-            connection = sqlite3.connect(self.path, timeout=_BUSY_S, isolation_level=None)
+            connection = sqlite3.connect(self.path, timeout=BUSY_S, isolation_level=None, check_same_thread=False)
+            connection.row_factory = sqlite3.Row
             try:
-                _prepare(connection)
+                _prepare(connection, is_remote(self.path))
             except BaseException:
                 connection.close()
                 raise
@@ -119,36 +88,69 @@ class Database:
         return self._connection
 
 
-def _prepare(connection: sqlite3.Connection) -> None:
+def _prepare(connection: sqlite3.Connection, remote: bool) -> None:
     def version() -> int:
-        return int(connection.execute("PRAGMA user_version").fetchone()[0])
+        found = int(connection.execute("PRAGMA user_version").fetchone()[0])
+        if found > VERSION:
+            raise HostError(f"the store has format version {found}; upgrade hostbridge to open it", "store_failed")
+        return found
 
-    connection.row_factory = sqlite3.Row
-    connection.execute("PRAGMA synchronous = NORMAL")
-    if version() == 0:
-        _switch_to_wal(connection)
-        connection.execute("BEGIN IMMEDIATE")
-        with connection:
-            if version() == 0:  # another host may have got there first
-                for statement in Path(__file__).with_name("schema.sql").read_text().split(";\n"):
+    outdated = version() < VERSION
+    # A write-ahead log needs memory that all its users share, which hosts on different machines do not have.
+    _set_journal(connection, "DELETE" if remote else "WAL")
+    connection.execute(f"PRAGMA synchronous = {'FULL' if remote else 'NORMAL'}")
+    if outdated:
+        with _transaction(connection):
+            for step in range(version() + 1, VERSION + 1):  # another host may have got there first
+                for statement in (Path(__file__).with_name("formats") / f"{step}.sql").read_text().split(";\n"):
                     connection.execute(statement)
-                connection.execute(f"PRAGMA user_version = {VERSION}")
-    if version() != VERSION:
-        raise HostError(f"the store has format version {version()}; upgrade hostbridge to open it", "store_failed")
+            connection.execute(f"PRAGMA user_version = {VERSION}")
 
 
-def _switch_to_wal(connection: sqlite3.Connection) -> None:
-    """This one statement fails at once, without the busy timeout, when two hosts race to run it."""
-    for _ in range(100):
+def _set_journal(connection: sqlite3.Connection, mode: str) -> None:
+    """A change of mode fails at once, without the busy timeout, while another host has the file open."""
+    for tries_left in reversed(range(100)):
         try:
-            connection.execute("PRAGMA journal_mode = WAL")
+            connection.execute(f"PRAGMA journal_mode = {mode}")
             return
         except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY:
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or not tries_left:
                 raise
             time.sleep(0.02)
 
 
+@contextlib.contextmanager
+def _transaction(connection: sqlite3.Connection) -> Iterator[None]:
+    connection.execute("BEGIN IMMEDIATE")
+    with connection:
+        yield
+
+
+def _merged(statements: Iterable[Statement]) -> Iterator[Statement]:
+    """Equal inserts in a row become one. After each statement this thread must win the GIL back from a busy loop."""
+    for sql, run in itertools.groupby(statements, key=lambda statement: statement[0]):
+        head, _, row = sql.partition(" VALUES ")
+        if not row.endswith("?)"):
+            yield from run
+            continue
+        while rows := [parameters for _, parameters in itertools.islice(run, _MOST_PARAMETERS // row.count("?"))]:
+            yield f"{head} VALUES {', '.join([row] * len(rows))}", [value for one in rows for value in one]
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except (sqlite3.Error, OSError) as error:
+        reason = getattr(error, "strerror", None) or error
+        advice = {
+            sqlite3.SQLITE_BUSY: "another program is holding it; end that one, or wait for it",
+            sqlite3.SQLITE_CORRUPT: "it is damaged; move it aside, and a new one is made",
+            sqlite3.SQLITE_NOTADB: "it is damaged; move it aside, and a new one is made",
+        }.get(getattr(error, "sqlite_errorcode", 0) & 0xFF, "free some space, or point HOSTBRIDGE_HOME elsewhere")
+        raise HostError(f"cannot use the store ({reason}); {advice}", "store_failed") from None
+
+
 def _storable(parameters: Sequence[Any]) -> list[Any]:
-    """SQLite takes no lone surrogates, and one caller's must not block everyone's records."""
-    return [item.encode(errors="backslashreplace").decode() if type(item) is str else item for item in parameters]
+    """SQLite takes no lone surrogates."""
+    return [without_surrogates(item) if type(item) is str else item for item in parameters]

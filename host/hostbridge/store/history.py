@@ -1,31 +1,41 @@
-"""Reading the store: for a resume, for `hostbridge sessions`, and for views of an agent."""
+"""Reading the store: for a resume, for `hostbridge sessions`, and for views of an agent. All of it blocks."""
 
 import collections
+import dataclasses
 import json
+import sqlite3
+from collections.abc import Iterator
 from typing import Any
 
 from hostbridge_protocol import packets, values
 from hostbridge_protocol.errors import HostError
+from hostbridge_protocol.runs import Receipt
 from hostbridge_protocol.text import clip
 
-from ..models.base import Message, Reply, Usage
+from ..records.agents import UNFINISHED, AgentSpec
+from ..records.messages import Message, Reply
+from ..records.rows import AgentRow, CellRow, Failure, ModelCallRow, ReceiptRow, SessionRow, Variable
+from ..records.usage import Usage
+from . import locks
+from .blobs import BlobReader
 from .database import Database
-from .recorder import lock_session
+from .notes import Notes
 
-Record = dict[str, Any]
-UNFINISHED = ("queued", "running")
+_RECEIPT_FIELDS = [field.name for field in dataclasses.fields(Receipt)]
 
 
 class History:
     def __init__(self, database: Database) -> None:
-        self._read = database.read
+        self.notes = Notes(database)
+        self._database = database
+        self._query = database.query
 
     def find(self, name: str) -> str:
         """A session's id from itself, a unique start or end of it, or `last`."""
         if name == "last":
-            rows = self._read("SELECT id FROM sessions ORDER BY created DESC LIMIT 1")
+            rows = self._query("SELECT id FROM sessions ORDER BY created DESC LIMIT 1")
         else:
-            rows = self._read("SELECT id FROM sessions WHERE id = ?", name) or self._read(
+            rows = self._query("SELECT id FROM sessions WHERE id = ?", name) or self._query(
                 "SELECT id FROM sessions WHERE ?1 IN (substr(id, 1, length(?1)), substr(id, -length(?1))) LIMIT 2",
                 name,
             )
@@ -34,104 +44,142 @@ class History:
             raise HostError(f"{problem} {name!r}; see `hostbridge sessions list`", "not_found")
         return str(rows[0]["id"])
 
-    def sessions(self, limit: int) -> list[Record]:
-        return [
-            self.session(row["id"])
-            for row in self._read("SELECT id FROM sessions ORDER BY created DESC LIMIT ?", limit)
-        ]
+    def sessions(self, limit: int) -> list[SessionRow]:
+        rows = self._query("SELECT id FROM sessions ORDER BY created DESC LIMIT ?", limit)
+        return [self.session(row["id"]) for row in rows]
 
-    def session(self, session_id: str) -> Record:
-        (row,) = self._read("SELECT * FROM sessions WHERE id = ?", session_id)
-        agents = self._read(
-            "SELECT parent_id, status, substr(json_extract(task, '$.prompt'), 1, 200) AS prompt FROM agents "
-            "WHERE session_id = ? AND task IS NOT NULL ORDER BY rowid",
-            session_id,
-        )
+    def session(self, session_id: str) -> SessionRow:
+        (row,) = self._query("SELECT * FROM sessions WHERE id = ?", session_id)
+        theirs = "FROM agents WHERE session_id = ? AND task IS NOT NULL ORDER BY rowid"
+        agents = self._query(f"SELECT parent_id, status {theirs}", session_id)
         status = next((agent["status"] for agent in reversed(agents) if agent["parent_id"] is None), "notebook")
         if any(agent["status"] in UNFINISHED for agent in agents):
-            status = "running"
-            if lock := lock_session(session_id):
-                lock.close()
-                status = "interrupted"
-        return {
-            "id": session_id,
-            "created": row["created"],
-            "status": status,
-            "prompt": agents[0]["prompt"] if agents else "",
-            "agent_count": len(agents),
-            "usage": vars(sum(self.usage_by_agent(session_id).values(), Usage())),
-            "seconds": row["seconds"],
-            "settings": json.loads(row["settings"]),
-        }
+            status = "running" if locks.is_live(session_id) else "interrupted"
+        first = self._query(f"SELECT task {theirs} LIMIT 1", session_id)
+        prompt = self._blobs(session_id).json(first[0]["task"])["prompt"][:200] if first else ""
+        usage = sum(self._usage_by_agent(session_id).values(), Usage())
+        settings = json.loads(row["settings"])
+        return SessionRow(session_id, row["created"], status, prompt, len(agents), usage, row["seconds"], settings)
 
-    def usage_by_agent(self, session_id: str) -> dict[str, Usage]:
-        usage: dict[str, Usage] = collections.defaultdict(Usage)
-        for row in self._read("SELECT agent_id, usage FROM model_calls WHERE session_id = ?", session_id):
-            usage[row["agent_id"]] += Usage(**json.loads(row["usage"]))
-        return usage
+    def person_id(self, session_id: str) -> str | None:
+        rows = self._query("SELECT id FROM agents WHERE session_id = ? AND task IS NULL LIMIT 1", session_id)
+        return rows[0]["id"] if rows else None
 
-    def agents(self, session_id: str) -> list[Record]:
+    def agents(self, session_id: str) -> list[AgentRow]:
         """Parents come before their children."""
-        usage = self.usage_by_agent(session_id)
+        usage, blobs = self._usage_by_agent(session_id), self._blobs(session_id)
         columns = "id, parent_id, name, task, status, deleted, started, ended, error"
-        rows = self._read(f"SELECT {columns} FROM agents WHERE session_id = ? ORDER BY rowid", session_id)
-        return [{**_decoded(row, "task", "error"), "usage": vars(usage[row["id"]])} for row in rows]
+        return [
+            AgentRow(
+                id=row["id"],
+                parent_id=row["parent_id"],
+                name=row["name"],
+                spec=row["task"] and AgentSpec.model_validate(blobs.json(row["task"])),
+                status=row["status"],
+                deleted=bool(row["deleted"]),
+                started=row["started"],
+                ended=row["ended"],
+                error=row["error"] and Failure(**json.loads(row["error"])),
+                usage=usage[row["id"]],
+            )
+            for row in self._query(f"SELECT {columns} FROM agents WHERE session_id = ? ORDER BY rowid", session_id)
+        ]
 
     def answer(self, agent_id: str) -> Any:
-        (row,) = self._read("SELECT answer FROM agents WHERE id = ?", agent_id)
+        (row,) = self._query("SELECT answer FROM agents WHERE id = ?", agent_id)
         packet = packets.decode(row["answer"]) if row["answer"] else None
         return packet and values.unpack(packet.text, packet.buffers)["answer"]
 
     def messages(self, agent_id: str, last: int = -1) -> list[Message]:
-        rows = self._read("SELECT body FROM messages WHERE agent_id = ? ORDER BY rowid DESC LIMIT ?", agent_id, last)
-        return [Message.from_dict(json.loads(row["body"])) for row in reversed(rows)]
+        rows = self._query("SELECT body FROM messages WHERE agent_id = ? ORDER BY rowid DESC LIMIT ?", agent_id, last)
+        blobs = self._blobs_of(agent_id)
+        return [Message.from_dict(blobs.json(row["body"])) for row in reversed(rows)]
 
-    def cells(self, agent_id: str, last: int = -1) -> list[Record]:
-        rows = self._read("SELECT * FROM cells WHERE agent_id = ? ORDER BY number DESC LIMIT ?", agent_id, last)
-        return [_decoded(row, "outputs") for row in reversed(rows)]
+    def cells(self, agent_id: str, last: int = -1) -> list[CellRow]:
+        rows = self._query("SELECT * FROM cells WHERE agent_id = ? ORDER BY number DESC LIMIT ?", agent_id, last)
+        blobs = self._blobs_of(agent_id)
+        return [
+            CellRow(**{**dict(row), "code": blobs.text(row["code"]), "outputs": blobs.json(row["outputs"])})
+            for row in reversed(rows)
+        ]
+
+    def cell_count(self, agent_id: str) -> int:
+        return int(self._query("SELECT ifnull(max(number), 0) FROM cells WHERE agent_id = ?", agent_id)[0][0])
 
     def state(self, agent_id: str) -> dict[str, str]:
-        rows = self._read("SELECT key, value FROM state WHERE agent_id = ? ORDER BY rowid", agent_id)
+        rows = self._query("SELECT key, value FROM state WHERE agent_id = ? ORDER BY rowid", agent_id)
         return {row["key"]: row["value"] for row in rows}
 
-    def receipts(self, session_id: str) -> list[Record]:
-        """The last word on each call."""
-        latest: dict[tuple[Any, ...], Record] = {}
-        for number, row in enumerate(
-            self._read("SELECT * FROM receipts WHERE session_id = ? ORDER BY rowid", session_id)
-        ):
-            key = (row["agent_id"], row["run_id"], row["call_id"], row["arguments_sha256"])
-            earlier = latest.get(key)
-            if earlier and (earlier["outcome"] != "ambiguous" or earlier["code"]):
-                latest[number,] = earlier  # another call under the same ids
-            latest[key] = {**dict(row), "dispatched": bool(row["dispatched"])}
-        return sorted(latest.values(), key=lambda receipt: receipt["time"])
+    def variables(self, agent_id: str) -> list[Variable]:
+        blobs = self._blobs_of(agent_id)
+        rows = self._query("SELECT name, kind, hash FROM variables WHERE agent_id = ? ORDER BY name", agent_id)
+        return [Variable(row["name"], row["kind"], blobs.data(row["hash"]) or b"") for row in rows]
 
-    def model_calls(self, session_id: str) -> list[Record]:
-        sql = "SELECT agent_id, model, started, ended, usage FROM model_calls WHERE session_id = ? ORDER BY rowid"
-        return [_decoded(row, "usage") for row in self._read(sql, session_id)]
+    def receipts(self, session_id: str) -> Iterator[ReceiptRow]:
+        """The last word on each call. The row from before a dispatch counts only if no other followed it."""
+        unsettled: dict[tuple[Any, ...], list[int]] = {}
+        end = 0
+        for row in self._database.pages("receipts", "session_id = ?", session_id):
+            key, end = (row["agent_id"], row["run_id"], row["call_id"], row["arguments_sha256"]), row["place"]
+            if _is_provisional(row):
+                unsettled.setdefault(key, []).append(end)
+            elif places := unsettled.get(key):
+                places.pop() if len(places) > 1 else unsettled.pop(key)
+        standing = {place for places in unsettled.values() for place in places}
+        for row in self._database.pages("receipts", "session_id = ? AND rowid <= ?", session_id, end):
+            if not _is_provisional(row) or row["place"] in standing:
+                receipt = Receipt(*(row[name] for name in _RECEIPT_FIELDS))
+                receipt.dispatched = bool(receipt.dispatched)
+                yield ReceiptRow(session_id, row["agent_id"], row["run_id"], row["time"], receipt)
+
+    def model_calls(self, session_id: str) -> Iterator[ModelCallRow]:
+        blobs = self._blobs(session_id)
+        for row in self._database.pages("model_calls", "session_id = ?", session_id, size=50):
+            prompts = self._query("SELECT body FROM prompts WHERE call_id = ?", row["id"])
+            yield ModelCallRow(
+                **{name: row[name] for name in ("agent_id", "model", "started", "ended")},
+                usage=Usage(**json.loads(row["usage"])),
+                prompt=blobs.json(prompts[0]["body"]) if prompts else None,
+                reply=row["reply"] and Reply.from_dict(blobs.json(row["reply"])),
+            )
 
     def recorded_reply(self, key: str, session_id: str | None) -> Reply | None:
         """From that session, or with None from any."""
-        sql = "SELECT reply FROM model_calls WHERE request_key = ? AND reply NOTNULL AND ifnull(session_id = ?, 1)"
-        rows = self._read(f"{sql} ORDER BY rowid DESC LIMIT 1", key, session_id)
-        return Reply.from_dict(json.loads(rows[0]["reply"])) if rows else None
+        where = "request_key = ? AND reply NOTNULL AND ifnull(session_id = ?, 1)"
+        sql = f"SELECT session_id, reply FROM model_calls WHERE {where} ORDER BY rowid DESC LIMIT 1"
+        rows = self._query(sql, key, session_id)
+        return Reply.from_dict(self._blobs(rows[0]["session_id"]).json(rows[0]["reply"])) if rows else None
 
-    def view(self, agent: Record, last_cells: int = -1) -> Record:
-        """One of `agents`, as the displays take it."""
-        task = agent["task"] or {}
-        outcome = agent["error"]["message"] if agent["error"] else ""
-        if agent["status"] == "completed":
-            answer = self.answer(agent["id"])
+    def view(self, agent: AgentRow, last_cells: int = -1) -> dict[str, Any]:
+        """An agent as the protocol's `views` take it."""
+        outcome = agent.error.message if agent.error else ""
+        if agent.status == "completed":
+            answer = self.answer(agent.id)
             outcome = answer if isinstance(answer, str) else values.printable(answer)
         return {
-            **{key: agent[key] for key in ("id", "name", "status", "usage")},
-            "model": task.get("model", "no model"),
-            "prompt": task.get("prompt", ""),
-            "cells": self.cells(agent["id"], last_cells),
+            "id": agent.id,
+            "name": agent.name,
+            "status": agent.status,
+            "usage": agent.usage.to_dict(),
+            "model": agent.spec.model if agent.spec else "no model",
+            "prompt": agent.spec.prompt if agent.spec else "",
+            "cells": [cell._asdict() for cell in self.cells(agent.id, last_cells)],
             "outcome": clip(outcome, 20_000),
         }
 
+    def _usage_by_agent(self, session_id: str) -> dict[str, Usage]:
+        usage: dict[str, Usage] = collections.defaultdict(Usage)
+        for row in self._query("SELECT agent_id, usage FROM model_calls WHERE session_id = ?", session_id):
+            usage[row["agent_id"]] += Usage(**json.loads(row["usage"]))
+        return usage
 
-def _decoded(row: Any, *json_columns: str) -> Record:
-    return {**dict(row), **{column: row[column] and json.loads(row[column]) for column in json_columns}}
+    def _blobs(self, session_id: str) -> BlobReader:
+        return BlobReader(self._database, session_id)
+
+    def _blobs_of(self, agent_id: str) -> BlobReader:
+        rows = self._query("SELECT session_id FROM agents WHERE id = ?", agent_id)
+        return self._blobs(rows[0]["session_id"] if rows else "")
+
+
+def _is_provisional(row: sqlite3.Row) -> bool:
+    return bool(row["outcome"] == "ambiguous" and not row["code"])

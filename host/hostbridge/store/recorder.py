@@ -1,134 +1,120 @@
-"""Everything that one live session writes to the store. It is also the journal of the session's brokers."""
+"""Turns a session's events into rows."""
 
-import fcntl
 import json
-import os
 import time
-from collections.abc import Awaitable
-from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 from hostbridge_protocol import packets, values
-from hostbridge_protocol.errors import HostError
 from hostbridge_protocol.runs import Receipt
 
-from ..broker.broker import Broker
-from ..models.base import Message, Reply, Usage
-from ..records.cells import Cell
-from ..util import paths
-from .database import Database
-
-if TYPE_CHECKING:
-    from ..agents.agent import Agent
+from ..records import events
+from .blobs import Json, Long
+from .database import Statement
+from .store import Store
 
 _RECEIPT = "INSERT INTO receipts VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
 
 
-def session_folder(session_id: str) -> Path:
-    return paths.home() / "sessions" / session_id
-
-
-def lock_session(session_id: str) -> IO[bytes] | None:
-    """Held by the host that drives the session's agents, until it ends in whatever way. None if another has it."""
-    file = (paths.private_folder("sessions", session_id) / "lock").open("ab")
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        file.close()
-        return None
-    return file
-
-
 class Recorder:
-    def __init__(self, database: Database, settings: dict[str, Any], session_id: str | None = None) -> None:
-        self.database = database
-        self.session_id = session_id or f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(4).hex()}"
-        self.folder = session_folder(self.session_id)
-        self._lock: IO[bytes] | None = None
+    def __init__(self, store: Store, stream: events.Events, settings: dict[str, Any]) -> None:
+        self._store = store
+        self._session_id = store.session_id
         # Kept back until there is something to record, so that an idle kernel leaves no trace.
-        self._opening: list[tuple[Any, ...]] | None = [
+        self._opening: list[Statement] | None = [
             (
                 "INSERT INTO sessions (id, created, settings) VALUES (?, ?, ?) "
                 "ON CONFLICT (id) DO UPDATE SET settings = excluded.settings",
-                self.session_id,
-                time.time(),
-                json.dumps(settings),
+                (self._session_id, time.time(), json.dumps(settings)),
             )
         ]
+        listeners: dict[Any, Callable[[Any], None]] = {
+            events.AgentChanged: self._agent,
+            events.Answered: self._answer,
+            events.MessageAdded: self._message,
+            events.StateChanged: self._state,
+            events.VariableSaved: self._variable,
+            events.CellStarted: self._cell_started,
+            events.CellEnded: self._cell_ended,
+            events.ModelCallStarted: self._model_call_started,
+            events.ModelCallEnded: self._model_call_ended,
+            events.CallDispatching: self._dispatching,
+            events.CallSettled: self._settled,
+        }
+        for kind, listener in listeners.items():
+            stream.listen(kind, listener)
 
-    def claim(self) -> None:
-        """Become the one host of this session."""
-        try:
-            self._lock = self._lock or lock_session(self.session_id)
-        except OSError as error:
-            raise HostError(f"cannot write below HOSTBRIDGE_HOME: {error.strerror}", "store_failed") from None
-        if self._lock is None:
-            raise HostError(f"the session {self.session_id} is running in another host", "session_busy")
+    def _dispatching(self, event: events.CallDispatching) -> None:
+        if event.writes:  # what a crash from here on would leave true
+            receipt = Receipt(**{**vars(event.receipt), "outcome": "ambiguous", "dispatched": True})
+            self._settled(events.CallSettled(event.agent_id, event.run_id, receipt))
 
-    def close(self) -> None:
-        self.database.close()
-        if self._lock:
-            self._lock.close()
+    def _settled(self, event: events.CallSettled) -> None:
+        where = self._session_id, event.agent_id, event.run_id, time.time()
+        self._write(_RECEIPT, (*where, *vars(event.receipt).values()))
 
-    def dispatching(self, broker: Broker, receipt: Receipt, writes: bool) -> Awaitable[None] | None:
-        if not writes:
-            return None
-        # What a crash from here on would leave true.
-        self.settled(broker, Receipt(**{**vars(receipt), "outcome": "ambiguous", "dispatched": True}))
-        return self.database.committed()
-
-    def settled(self, broker: Broker, receipt: Receipt) -> None:
-        self._write(_RECEIPT, self.session_id, broker.agent_id, broker.run_id, time.time(), *vars(receipt).values())
-
-    def agent(self, agent: "Agent") -> None:
-        task = agent.task and agent.task.model_dump_json()
-        error = agent.error and json.dumps({"code": agent.error.code, "message": str(agent.error)})
-        row = (
+    def _agent(self, event: events.AgentChanged) -> None:
+        agent = event.agent
+        spec = agent.spec and Json(agent.spec.model_dump())
+        error = agent.error and json.dumps(agent.error._asdict())
+        sql = (
             "INSERT INTO agents VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, NULL, ?) ON CONFLICT (id) DO UPDATE SET "
-            "status = excluded.status, deleted = excluded.deleted, ended = excluded.ended, error = excluded.error",
-            *(agent.id, self.session_id, agent.parent and agent.parent.id, agent.name, task),
-            *(agent.status, agent.deleted, agent.started, agent.ended, error),
+            "status = excluded.status, deleted = excluded.deleted, ended = excluded.ended, error = excluded.error"
         )
-        if task is None and self._opening:
-            self._opening.append(row)
+        row: list[Any] = [agent.id, self._session_id, agent.parent_id, agent.name, spec, agent.status, agent.deleted]
+        row += [agent.started, agent.ended, error]
+        if spec is None and self._opening:
+            self._opening.append((sql, row))
         else:
-            self._write(*row)
+            self._write(sql, row)
 
-    def answer(self, agent_id: str, answer: Any) -> None:
-        packet = packets.encode(0, 0, *values.pack({"answer": answer}))
-        self._write("UPDATE agents SET answer = ? WHERE id = ?", packet, agent_id)
+    def _answer(self, event: events.Answered) -> None:
+        packet = packets.encode(0, 0, *values.pack({"answer": event.value}))
+        self._write("UPDATE agents SET answer = ? WHERE id = ?", (packet, event.agent_id))
 
-    def message(self, agent_id: str, message: Message) -> None:
-        self._write("INSERT INTO messages VALUES (?, ?, ?)", agent_id, time.time(), json.dumps(message.to_dict()))
+    def _message(self, event: events.MessageAdded) -> None:
+        body = Json(event.message.to_dict(apart=True))
+        self._write("INSERT INTO messages VALUES (?, ?, ?)", [event.agent_id, time.time(), body])
 
-    def cell_started(self, agent_id: str, number: int, call_id: str | None, code: str) -> None:
+    def _state(self, event: events.StateChanged) -> None:
+        if event.value is None:
+            self._write("DELETE FROM state WHERE agent_id = ? AND key = ?", (event.agent_id, event.key))
+        else:
+            self._write("INSERT OR REPLACE INTO state VALUES (?, ?, ?)", tuple(event))
+
+    def _variable(self, event: events.VariableSaved) -> None:
+        name, kind, data = event.variable
+        self._write("INSERT OR REPLACE INTO variables VALUES (?, ?, ?, ?)", [event.agent_id, name, kind, Long(data)])
+
+    def _cell_started(self, event: events.CellStarted) -> None:
         sql = "INSERT INTO cells VALUES (?, ?, ?, ?, 'running', ?, NULL, '[]')"
-        self._write(sql, agent_id, number, call_id, code, time.time())
+        self._write(sql, [event.agent_id, event.number, event.call_id, Long(event.code), time.time()])
 
-    def cell_ended(self, agent_id: str, number: int, cell: Cell) -> None:
+    def _cell_ended(self, event: events.CellEnded) -> None:
         sql = "UPDATE cells SET status = ?, ended = ?, outputs = ? WHERE agent_id = ? AND number = ?"
-        self._write(sql, cell.status, time.time(), json.dumps(cell.outputs), agent_id, number)
+        outputs = Json([dict(output) for output in event.cell.outputs])  # the cell's caller may change its own
+        self._write(sql, [event.cell.status, time.time(), outputs, event.agent_id, event.number])
 
-    def model_call_started(self, call_id: str, agent_id: str, model: str, key: str, reserved: Usage) -> None:
+    def _model_call_started(self, event: events.ModelCallStarted) -> None:
+        call = event.id, self._session_id, event.agent_id, event.model, event.key, time.time()
         sql = "INSERT INTO model_calls VALUES (?, ?, ?, ?, ?, ?, NULL, ?, NULL)"
-        self._write(sql, call_id, self.session_id, agent_id, model, key, time.time(), json.dumps(vars(reserved)))
-
-    def model_call_ended(self, call_id: str, usage: Usage, reply: Reply | None) -> None:
-        sql = "UPDATE model_calls SET ended = ?, usage = ?, reply = ? WHERE id = ?"
-        self._write(sql, time.time(), json.dumps(vars(usage)), reply and json.dumps(reply.to_dict()), call_id)
-
-    def seconds(self, spent: float) -> None:
-        self._write("UPDATE sessions SET seconds = ? WHERE id = ?", spent, self.session_id)
-
-    def state(self, agent_id: str, key: str, value: str | None) -> None:
-        if value is None:
-            self._write("DELETE FROM state WHERE agent_id = ? AND key = ?", agent_id, key)
+        self._write(sql, (*call, json.dumps(event.reserved.to_dict())))
+        prompt = event.prompt
+        body = {key: getattr(prompt, key) for key in ("system", "with_tool", "thinking", "temperature", "max_tokens")}
+        if event.in_conversation:
+            body["message_count"] = len(prompt.messages)
         else:
-            self._write("INSERT OR REPLACE INTO state VALUES (?, ?, ?)", agent_id, key, value)
+            body["messages"] = [message.to_dict(apart=True) for message in prompt.messages]
+        self._write("INSERT INTO prompts VALUES (?, ?)", [event.id, Json(body)])
 
-    def _write(self, sql: str, *parameters: Any) -> None:
-        if self._opening:
-            for row in self._opening:
-                self.database.write(*row)
-            self._opening = None
-        self.database.write(sql, *parameters)
+    def _model_call_ended(self, event: events.ModelCallEnded) -> None:
+        sql = "UPDATE model_calls SET ended = ?, usage = ?, reply = ? WHERE id = ?"
+        reply = event.reply and Json(event.reply.to_dict())
+        self._write(sql, [time.time(), json.dumps(event.usage.to_dict()), reply, event.id])
+        self._write("UPDATE sessions SET seconds = ? WHERE id = ?", (event.seconds, self._session_id))
+
+    def _write(self, sql: str, parameters: list[Any] | tuple[Any, ...]) -> None:
+        for statement in self._opening or ():
+            self._store.write(statement)
+        self._opening = None
+        self._store.write((sql, parameters))

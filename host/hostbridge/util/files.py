@@ -1,4 +1,4 @@
-"""Walking and removing folders that untrusted code has written, without ever following a link."""
+"""Writing files whole, and walking and removing folders that untrusted code has written without following a link."""
 
 import contextlib
 import itertools
@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import IO
 
 MAX_FOLDER_DEPTH = 64
+PRIVATE = 0o600
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 StrPath = str | os.PathLike[str]
@@ -89,6 +90,29 @@ def _flatten(top: int) -> None:
             os.close(fd)
         if folder != ".":
             os.rmdir(folder, dir_fd=top)
+
+
+def write_whole(path: Path, text: str, mode: int | None = None) -> None:
+    """Replace the file at once or not at all. With no `mode` it keeps its own. A device or a pipe is just written."""
+    data = text.encode(errors="backslashreplace")
+    if path.exists() and not path.is_file():
+        path.write_bytes(data)
+        return
+    path = path.resolve()
+    if mode is None and path.exists():
+        mode = stat.S_IMODE(path.stat().st_mode)
+    draft = path.with_name(f".{path.name[:100]}.{os.urandom(4).hex()}")
+    try:
+        with open(
+            os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666 if mode is None else PRIVATE), "wb"
+        ) as file:
+            file.write(data)
+        if mode is not None:
+            with contextlib.suppress(PermissionError):  # on a disk that has no modes
+                draft.chmod(mode)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager

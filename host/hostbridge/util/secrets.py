@@ -31,7 +31,9 @@ _IN_PLACE = (
         r"""([^\s&;#"'<>]+)""",
         re.IGNORECASE,
     ),
-    re.compile(r"(\bBearer )((?=[\w.~+/-]{,64}\d)[\w.~+/-]{16,}=*)"),
+    re.compile(r"(\bBearer |\bAuthorization\W{1,4}Basic )((?=[\w.~+/-]{,64}\d)[\w.~+/-]{16,}=*)"),
+    re.compile(r"""(\b(?:password|api[_-]?key)["']? ?[=:] ?["']?)((?=[^\s;&"']{,64}\d)[^\s;&"',]{8,})""", re.I),
+    re.compile(r"(\b)((?:sk|rk|ghp|gho|github_pat|xox[abp])[-_](?=[\w-]{,64}\d)[\w-]{16,})"),
 )
 _IN_CONNECTION_STRING = re.compile(r"(\b(?:password|pwd)\s*=\s*)([^\s;&]+)", re.IGNORECASE)
 

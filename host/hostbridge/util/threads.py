@@ -8,9 +8,12 @@ import threading
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
+from .door import Door
+
 T = TypeVar("T")
 _IDLE_S = 30
-_Job = tuple[Callable[[], Any], asyncio.Future[Any]]
+Outcome = tuple[T, BaseException | None]
+_Job = tuple[Callable[[], Any], asyncio.Future[Any], Door]
 
 _idle: list[queue.SimpleQueue[_Job]] = []
 os.register_at_fork(after_in_child=_idle.clear)
@@ -18,7 +21,7 @@ os.register_at_fork(after_in_child=_idle.clear)
 
 async def in_thread(function: Callable[[], T]) -> T:
     """Cancelling this abandons the function: it runs on, and its outcome is dropped."""
-    return await _outcome(_start(function))
+    return await _outcome(start(function))
 
 
 class ThreadLimit:
@@ -34,24 +37,31 @@ class ThreadLimit:
                 await place.acquire()
                 taken.callback(place.release)
             await before()
-            running = _start(function)
+            running = start(function)
             held = taken.pop_all()
         running.add_done_callback(lambda _: held.close())
         return await _outcome(asyncio.shield(running))
 
 
-def _start(function: Callable[[], T]) -> asyncio.Future[tuple[T, BaseException | None]]:
+def attempt(function: Callable[[], T]) -> Outcome[Any]:
+    try:
+        return function(), None
+    except BaseException as error:
+        return None, error
+
+
+def start(function: Callable[[], T]) -> asyncio.Future[Outcome[T]]:
     future = asyncio.get_running_loop().create_future()
     try:
         inbox = _idle.pop()
     except IndexError:
         inbox = queue.SimpleQueue()
         threading.Thread(target=_work, args=(inbox,), name="hostbridge-worker", daemon=True).start()
-    inbox.put((function, future))
+    inbox.put((function, future, Door()))
     return future
 
 
-async def _outcome(future: asyncio.Future[tuple[T, BaseException | None]]) -> T:
+async def _outcome(future: asyncio.Future[Outcome[T]]) -> T:
     result, error = await future
     if error:
         raise error
@@ -78,12 +88,7 @@ def _work(inbox: queue.SimpleQueue[_Job]) -> None:
                 return
 
 
-def _run(function: Callable[[], Any], future: asyncio.Future[Any], inbox: queue.SimpleQueue[_Job]) -> None:
-    outcome: tuple[Any, BaseException | None]
-    try:
-        outcome = function(), None
-    except BaseException as error:
-        outcome = None, error
+def _run(function: Callable[[], Any], future: asyncio.Future[Any], door: Door, inbox: queue.SimpleQueue[_Job]) -> None:
+    outcome = attempt(function)
     _idle.append(inbox)
-    with contextlib.suppress(RuntimeError):  # the loop has closed
-        future.get_loop().call_soon_threadsafe(lambda: None if future.done() else future.set_result(outcome))
+    door.post(lambda: None if future.done() else future.set_result(outcome))

@@ -86,7 +86,7 @@ class Interpreter:
         except BaseExceptionGroup as group:
             raise Finished if Finished.within(group) else group from None
         finally:
-            self._api.restore_names(self._namespace)
+            self._api.restore_names(self._namespace, code)
         return None if value is None else clip(repr(value), 1 << 20)
 
     def _setup(self, code: str) -> None:

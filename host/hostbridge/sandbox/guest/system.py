@@ -65,6 +65,7 @@ def adapt(transport: GuestTransport) -> None:
     zoneinfo.reset_tzpath([])
     # Packages ask for the user as they are imported. Every file has the owner 0.
     vars(os).update(dict.fromkeys(("getuid", "geteuid", "getgid", "getegid"), lambda: 0), chdir=chdir)
+    vars(os).update(dict.fromkeys(("chown", "lchown"), lambda *arguments, **options: None))  # it has one user
     clocks.install(transport)
     hashing.install()
     for module in (asyncio, asyncio.events):

@@ -10,7 +10,7 @@ from hostbridge_protocol import packets, values
 from hostbridge_protocol.envelopes import Envelope
 from hostbridge_protocol.errors import HostError
 
-from ...broker.broker import Port
+from ...broker.port import Port
 from ...config import MB, SandboxConfig
 from ...processes import confinement, recipes, system
 from ...processes.template import ForkTemplate

@@ -4,33 +4,36 @@ import contextlib
 import json
 import os
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from hostbridge_protocol.errors import HostError
 from hostbridge_protocol.runs import Receipt
 
-from ...broker.broker import Broker, Journal
+from ...records.events import CallDispatching, CallSettled, Events, RunStage
 from ...util import paths
 
 
 class RunLog:
-    """The journal of a Run's broker. It passes every receipt on to the session's journal, if there is one."""
+    """Listens to the events of one Run."""
 
-    def __init__(self, mode: str, attempt: str, outer: Journal | None, on_receipt: Callable[[], None]) -> None:
+    def __init__(self, events: Events, mode: str, attempt: str, on_receipt: Callable[[], None]) -> None:
         self.receipts: list[Receipt] = []
         self.failure: HostError | None = None  # set only when the log is required
         self.path: Path | None = None
         self.complete = True
         self._mode = mode
         self._attempt = attempt
-        self._outer = outer
         self._on_receipt = on_receipt
         self._fd: int | None = None
         self._count = 0
+        events.listen(CallSettled, self._settled)
+        if mode != "off":
+            events.listen(CallDispatching, self._dispatching)
+            events.listen(RunStage, lambda event: self._write(event.stage, **event.facts))
 
-    def note(self, event: str, **fields: Any) -> None:
+    def _write(self, event: str, **fields: Any) -> None:
         if self._mode == "off" or not self.complete:
             return
         line = json.dumps({"seq": self._count, "time": time.time(), "event": event, **fields}).encode() + b"\n"
@@ -48,16 +51,13 @@ class RunLog:
         if self.failure:
             raise self.failure
 
-    def dispatching(self, broker: Broker, receipt: Receipt, writes: bool) -> Awaitable[None] | None:
-        self.note("call_dispatching", capability=receipt.capability, call_id=receipt.call_id)
+    def _dispatching(self, event: CallDispatching) -> None:
+        self._write("call_dispatching", capability=event.receipt.capability, call_id=event.receipt.call_id)
         self.check()
-        return self._outer.dispatching(broker, receipt, writes) if self._outer else None
 
-    def settled(self, broker: Broker, receipt: Receipt) -> None:
-        self.receipts.append(receipt)
-        self.note("call_settled", **vars(receipt))
-        if self._outer:
-            self._outer.settled(broker, receipt)
+    def _settled(self, event: CallSettled) -> None:
+        self.receipts.append(event.receipt)
+        self._write("call_settled", **vars(event.receipt))
         self._on_receipt()
 
     def close(self) -> None:

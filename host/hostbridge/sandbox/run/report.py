@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from hostbridge_protocol import values
 from hostbridge_protocol.envelopes import Envelope
+from hostbridge_protocol.errors import ForeignCode
 from hostbridge_protocol.runs import RunError
 
 from ...broker.signatures import explain
@@ -39,4 +40,4 @@ def read_report(data: Envelope) -> tuple[Any, RunError | None]:
     except ValidationError as error:
         return None, RunError("invalid_response", f"the guest's error is malformed: {explain(error.errors())}")
     code = "exception" if reported.code in _HOST_CODES else reported.code
-    return None, RunError(code, reported.message, reported.type, reported.traceback)
+    return None, RunError(ForeignCode(code), reported.message, reported.type, reported.traceback)

@@ -24,7 +24,6 @@ class Requester(NamedTuple):
     broker: Broker
     config: SandboxConfig | None = None  # narrower limits than the host's
     clock: Clock | None = None
-    depth: int = 0
     on_output: OnOutput | None = None
     on_step: OnStep | None = None
 
@@ -55,7 +54,7 @@ class Sandboxes:
             schemas=self._schemas,
             backend=self.backends.choose,
             images=self.images,
-            slots=self._slots[caller.depth],
+            slots=self._slots[caller.broker.caller.depth],
             on_output=caller.on_output,
             on_step=caller.on_step,
             rest_of_source=rest_of_source,

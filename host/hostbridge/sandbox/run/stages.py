@@ -16,9 +16,13 @@ from hostbridge_protocol.runs import RunError, RunResponse, Status
 from hostbridge_protocol.text import HeadAndTail
 
 from ...broker.broker import CLOSE_GRACE_S, Broker
+from ...broker.caller import Caller
+from ...broker.port import Origin, OriginPort
 from ...config import MB, SandboxConfig
 from ...processes.schemas import SchemaChecker
+from ...records.events import Events, RunStage
 from ...util.clock import Clock
+from ...util.door import Door
 from ...util.threads import to_the_end
 from ..backend import Backend, Guest, GuestSpec, OnOutput, OnStep, Prepared
 from . import admission
@@ -30,16 +34,6 @@ from .report import read_report
 if TYPE_CHECKING:
     from ..workspace.lease import Workspace
 
-# A Run is not the agent that started it, and cannot start Runs of its own.
-_NEVER_GRANTED = (
-    "sandbox.*",
-    "agent.*",
-    "context.read",
-    "host.reload",
-    "host.status",
-    "mcp.begin_login",
-    "refine.rollback",
-)
 _EXTRA_RECEIPTS = 1000  # refusals that a guest may collect past its budget before it is ended
 _STATUS: dict[str, Status] = {
     "invalid_request": "rejected",
@@ -77,12 +71,15 @@ class Run:
         self._attempt = os.urandom(12).hex()
         self.response = RunResponse(run_id=f"run-{self._attempt}")
         self._clock = Clock(spec.clock)
-        self._log = RunLog(spec.config.observation, self._attempt, spec.caller.journal, self._on_receipt)
+        self._events = Events(spec.caller.events)
+        self._log = RunLog(self._events, spec.config.observation, self._attempt, self._on_receipt)
+        self._door = Door()
         limit = int(spec.config.max_output_mb * MB)
         self._streams: dict[str, tuple[HeadAndTail, list[str]]] = {
             name: (HeadAndTail(limit), []) for name in ("stdout", "stderr")
         }
         self._broker: Broker | None = None
+        self._port: OriginPort | None = None
         self._image: Path | None = None
         self._guest: Guest | None = None
         self._workspace: Workspace | None = None
@@ -125,9 +122,9 @@ class Run:
 
     def stop(self, reason: HostError) -> None:
         """End the Run early, with a response, from any thread. Once cleanup has begun it is too late."""
-        if live := self._live:
+        if self._live:
             # Not at once: the Run's own task may be the caller, and would be cancelled in its cleanup.
-            live.get_loop().call_soon_threadsafe(self._interrupt, reason)
+            self._door.post(self._interrupt, reason)
 
     def _interrupt(self, reason: HostError) -> None:
         if self._live and self._stop is None:
@@ -143,7 +140,7 @@ class Run:
         self._image = spec.images.find(request.image) if request.image else None
         directions = {"mode": "part"} if spec.rest_of_source else self._ending()
         admitted = await admission.admit(request, spec.config, spec.schemas, directions)
-        self._log.note("admitted", run_id=self.response.run_id)
+        self._reach("admitted", run_id=self.response.run_id)
         return admitted
 
     # 2. Binding
@@ -152,10 +149,11 @@ class Run:
         config, caller = self._spec.config, self._spec.caller
         with self._clock.paused():  # a first Run builds the guest
             prepared = await self._spec.backend(admitted.native).prepare(self._spec.on_step)
-        plan = caller.plan.narrow([*config.grants, "host.describe"], config.max_calls, _NEVER_GRANTED)
-        broker = caller.delegate(plan, self._log, caller.agent_id, self.response.run_id, self._clock)
-        self._broker = broker
-        broker.cell = CellRef(self.response.run_id, admitted.request.code)
+        identity = Caller("run", caller.caller.agent_id, self.response.run_id, caller.caller.depth)
+        grants = [*config.grants, "host.describe"]
+        self._broker = broker = caller.delegate(
+            identity, grants, max_calls=config.max_calls, clock=self._clock, events=self._events
+        )
         self.response.plan_sha256 = broker.plan.sha256
         if config.workspace:
             from ..workspace.lease import Workspace
@@ -166,7 +164,7 @@ class Run:
                 await to_the_end(self._workspace.lease)
             except (OSError, ValueError, HostError) as error:
                 raise HostError(f"cannot copy the workspace's source: {error}", "workspace_failed") from None
-        self._log.note("bound", plan_sha256=broker.plan.sha256)
+        self._reach("bound", plan_sha256=broker.plan.sha256)
         self._log.check()
         return broker, prepared
 
@@ -177,7 +175,7 @@ class Run:
         self._guest = await backend.acquire(
             GuestSpec(self._workspace.folder if self._workspace else None, self._image, self._spec.makes_image)
         )
-        self._log.note("started", **self._guest.evidence)
+        self._reach("started", **self._guest.evidence)
         self._log.check()
         return self._guest
 
@@ -188,14 +186,16 @@ class Run:
         late = HostError(f"the Run took more than {seconds:g} s (sandbox.timeout_s)", "timeout")
         self._clock.start(seconds, partial(self.stop, late))
         self.response.started = True
+        self._port = port = OriginPort(broker)
+        port.origin = Origin(CellRef(self.response.run_id, admitted.request.code), bool(self._spec.rest_of_source))
         began = time.perf_counter()
         try:
             if source := self._spec.rest_of_source:
                 room = admission.max_request_bytes(self._spec.config) - values.size(admitted.packed)
                 return await execute_arriving(
-                    guest, admitted.packed, source, self._ending(), room, broker, self._on_output
+                    guest, admitted.packed, source, self._ending(), room, port, self._clock, self._on_output
                 )
-            return await guest.execute(admitted.packed, broker, self._on_output, last=not self._spec.makes_image)
+            return await guest.execute(admitted.packed, port, self._on_output, last=not self._spec.makes_image)
         finally:
             self._clock.stop()
             self.response.metrics["guest_ms"] = _ms_since(began)
@@ -231,9 +231,9 @@ class Run:
             )
         self.response.result, self.response.error = result, error
         self.response.status = "error" if error else "ok"
-        sealed = self._broker is not None and self._broker.refusal is None
-        self._responded = sealed and not (error and error.code == "invalid_response")
-        self._log.note("responded", status=self.response.status)
+        whole = self._port is not None and not self._port.origin.incomplete
+        self._responded = whole and not (error and error.code == "invalid_response")
+        self._reach("responded", status=self.response.status)
 
     async def _save_image(self, guest: Guest, admitted: admission.Admitted, prepared: Prepared) -> None:
         file = prepared.scratch / f"image-{self._attempt}"
@@ -259,7 +259,7 @@ class Run:
                 response.effects = broker.effects
             try:
                 await self._close_guest()
-                self._log.note("closed", cleanup=response.cleanup)
+                self._reach("closed", cleanup=response.cleanup)
                 await self._export()
             finally:  # even if the caller is cancelled just now
                 await self._release_workspace()
@@ -288,7 +288,7 @@ class Run:
                 }
                 if wanted[workspace.report.disposition]:
                     await to_the_end(partial(workspace.export, manifest, self._attempt))
-                    self._log.note("published", capsule_sha256=workspace.report.capsule_sha256)
+                    self._reach("published", capsule_sha256=workspace.report.capsule_sha256)
         except HostError as error:
             self._end(error)
         except (OSError, ValueError) as error:
@@ -302,23 +302,26 @@ class Run:
             self._end(error)
 
     def _complete_response(self) -> None:
-        response, evidence = self.response, self._log
+        response, log = self.response, self._log
         for name, (keeper, head) in self._streams.items():
             tail = keeper.tail()
             setattr(response, name, "".join(head) + tail)
             response.truncated |= keeper.truncated
             if tail and self._spec.on_output:
                 self._spec.on_output(name, tail)
-        response.receipts = evidence.receipts
+        response.receipts = log.receipts
         if response.execution_ref and response.execution_ref["backend"] == "native":
             response.execution_ref["lease_released"] = not (self._workspace and self._workspace.folder.exists())
-        evidence.note("ended", status=response.status, effects=response.effects, cleanup=response.cleanup)
-        evidence.close()
-        if evidence.failure and response.cleanup == "done":
-            self._end(evidence.failure)
-        if evidence.path or not evidence.complete:
-            log = {"event_log": evidence.path and str(evidence.path), "event_log_complete": evidence.complete}
-            response.execution_ref = {"attempt": self._attempt, **(response.execution_ref or {}), **log}
+        self._reach("ended", status=response.status, effects=response.effects, cleanup=response.cleanup)
+        log.close()
+        if log.failure and response.cleanup == "done":
+            self._end(log.failure)
+        if log.path or not log.complete:
+            where = {"event_log": log.path and str(log.path), "event_log_complete": log.complete}
+            response.execution_ref = {"attempt": self._attempt, **(response.execution_ref or {}), **where}
+
+    def _reach(self, stage: str, **facts: Any) -> None:
+        self._events.publish(RunStage(stage, facts))
 
     def _end(self, error: HostError) -> None:
         """Set the terminal state. A result that was already validated stays."""

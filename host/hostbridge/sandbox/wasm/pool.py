@@ -13,10 +13,11 @@ from hostbridge_protocol import packets, values
 from hostbridge_protocol.envelopes import Envelope
 from hostbridge_protocol.errors import HostError
 
-from ...broker.broker import Port
+from ...broker.port import Port
 from ...config import MB, SandboxConfig
 from ...processes import recipes
 from ...processes.template import ForkTemplate
+from ...util.tasks import Tasks
 from ..backend import Guest, GuestSpec, OnOutput, OnStep, Prepared
 from ..link import WorkerLink
 
@@ -66,7 +67,7 @@ class Pool:
         self.turns = asyncio.Semaphore(_MOST_IDLE)
         self._config = config
         self._idle: dict[Path | None, collections.deque[WorkerLink]] = collections.defaultdict(collections.deque)
-        self._chores: set[asyncio.Task[None]] = set()
+        self._chores = Tasks()
         self._runs = 0
         self._last_back = 0.0
 
@@ -108,7 +109,7 @@ class Pool:
 
     async def close(self) -> None:
         await self.template.close()
-        await asyncio.gather(*self._chores)
+        await self._chores.wait()
         for idle in self._idle.values():
             while idle:
                 idle.pop().child.release()
@@ -144,9 +145,7 @@ class Pool:
             with contextlib.suppress(HostError, OSError):  # the next Run meets the cause, and reports it
                 await chore
 
-        task = asyncio.create_task(quietly())
-        self._chores.add(task)
-        task.add_done_callback(self._chores.discard)
+        self._chores.spawn(quietly())
 
 
 def _reusable(spec: GuestSpec) -> bool:

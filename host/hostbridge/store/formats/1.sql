@@ -1,4 +1,4 @@
--- Format version 1. Times are Unix seconds; columns marked JSON hold JSON text.
+-- Each file here brings a store to its version from the one before. Times are Unix seconds; JSON columns hold JSON text.
 CREATE TABLE sessions (
     id TEXT PRIMARY KEY,
     created REAL NOT NULL,

@@ -1,10 +1,11 @@
 """Contexts, kept once per session however many children get them. A handle is the content's hash."""
 
 import asyncio
+import collections
 import contextlib
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,11 @@ from hostbridge_protocol import contexts, previews
 from hostbridge_protocol.errors import HostError
 from hostbridge_protocol.text import one_line, plain
 
+from ..records.agents import ContextRef
+from ..records.events import AgentChanged, Events
+from ..util import paths
 from ..util.files import staged
 from ..util.threads import in_thread
-from .agent import ContextRef
 
 MAX_SESSION_BYTES = 64 << 30
 _MOST_UPLOADS = 1024
@@ -27,7 +30,7 @@ class _Upload:
     """Each piece is hashed and written while the next is on its way."""
 
     def __init__(self, folder: Path) -> None:
-        folder.mkdir(exist_ok=True)
+        paths.private_folder(*folder.relative_to(paths.home()).parts)
         self.size = 0
         self.expiry: asyncio.TimerHandle | None = None
         self._exits = contextlib.ExitStack()
@@ -46,12 +49,14 @@ class _Upload:
                 *(in_thread(partial(take, data)) for take in (self._digest.update, self._file.write))
             )
 
-    async def finish(self, kind: contexts.Kind) -> str:
+    async def finish(self, kind: contexts.Kind) -> tuple[str, bool]:
+        """Its handle, and whether it is new."""
         await self._settle()
         handle = f"{kind}-{self._digest.hexdigest()}"
         with contextlib.suppress(FileExistsError):
             self._publish(handle)
-        return handle
+            return handle, True
+        return handle, False
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
@@ -63,17 +68,17 @@ class _Upload:
 
 
 class Contexts:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, events: Events) -> None:
         self._folder = folder / "contexts"
+        self._unused: set[str] = set()  # no agent has been started with these
+        self._offers: collections.Counter[str] = collections.Counter()
         self._known: dict[str, ContextRef] = {}
         self._uploads: dict[str, _Upload] = {}
         self._room = MAX_SESSION_BYTES
+        events.listen(AgentChanged, self._note_use)
 
     async def put(self, value: Any) -> ContextRef:
-        name = None
-        for piece in contexts.pieces(value):
-            name = await self.take(upload=name, **piece)
-        return self.find(name or "")
+        return self.find(await contexts.upload(lambda _, piece: self.take(**piece), value))
 
     async def take(
         self,
@@ -105,7 +110,9 @@ class Contexts:
                     _ABANDONED_S, lambda: self._uploads.pop(name).close()
                 )
                 return name
-            handle = await current.finish(kind)
+            handle, is_new = await current.finish(kind)
+        if is_new:
+            self._unused.add(handle)
         if handle not in self._known:
             self._room -= current.size
             self._known[handle] = ContextRef(
@@ -120,10 +127,46 @@ class Contexts:
 
     def find(self, handle: str) -> ContextRef:
         if handle not in self._known:
-            raise HostError("this session has no context with that handle", "invalid_arguments")
+            raise HostError(contexts.UNKNOWN, "invalid_arguments")
         return self._known[handle]
 
-    def read(self, reference: ContextRef, offset: int) -> bytes:
+    @contextlib.contextmanager
+    def offered(self, handles: Iterable[str | None]) -> Iterator[None]:
+        """Around the start of agents. If that is refused, the contexts that were sent for it are not kept."""
+        self._offers.update(offered := list(filter(None, handles)))
+        try:
+            yield
+        finally:
+            for handle in offered:
+                self._offers[handle] -= 1
+                if not self._offers[handle]:
+                    del self._offers[handle]
+                    self._drop_if_unused(handle)
+
+    async def read(self, reference: ContextRef, offset: int) -> bytes:
+        reading = partial(self._read, reference, offset)
+        return reading() if reference.size < _SMALL_BYTES else await in_thread(reading)
+
+    async def close(self) -> None:
+        for upload in self._uploads.values():
+            if upload.expiry:
+                upload.expiry.cancel()
+            upload.close()
+        for handle in list(self._unused):
+            self._drop_if_unused(handle)
+
+    def _note_use(self, event: AgentChanged) -> None:
+        if event.agent.spec and event.agent.spec.context:
+            self._unused.discard(event.agent.spec.context.handle)
+
+    def _drop_if_unused(self, handle: str) -> None:
+        if handle in self._unused:
+            self._unused.remove(handle)
+            self._room += self._known.pop(handle).size
+            with contextlib.suppress(OSError):
+                (self._folder / handle).unlink()
+
+    def _read(self, reference: ContextRef, offset: int) -> bytes:
         with _explained("read the stored context"), (self._folder / reference.handle).open("rb") as file:
             if file.seek(0, os.SEEK_END) != reference.size:
                 raise OSError(0, "it is incomplete")

@@ -1,0 +1,83 @@
+"""Who may start an agent, and with what."""
+
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from hostbridge_protocol.errors import HostError
+from hostbridge_protocol.runs import RuntimeName
+from hostbridge_protocol.text import without_surrogates
+
+from ..broker.context import Context
+from ..config import Config
+from ..models.catalog import Catalog
+from ..models.ledger import Ledger
+from ..processes.schemas import SchemaChecker
+from ..records.agents import AgentSpec, ContextRef
+from ..records.messages import Thinking
+from ..runtimes.admission import RuntimeAdmission
+from ..store.contexts import Contexts
+from .agent import Agent
+
+
+class ContextOptions(BaseModel):
+    model_config = ConfigDict(extra="forbid", defer_build=True)
+
+    context: Any = None
+    context_handle: str | None = None
+
+
+class ChildOptions(ContextOptions):
+    name: Annotated[str, Field(min_length=1, max_length=100, pattern=r"^[^\x00-\x1f\x7f]+$")] | None = None
+    model: str | None = None
+    thinking: Thinking | Literal["off"] | None = None
+    runtime: RuntimeName | None = None
+    output_schema: dict[str, Any] | bool | None = None
+    image: str | None = None
+
+
+class Admission(NamedTuple):
+    config: Config
+    catalog: Catalog
+    ledger: Ledger
+    schemas: SchemaChecker
+    runtimes: RuntimeAdmission
+    contexts: Contexts
+
+    async def admit(self, prompt: str, options: ChildOptions, parent: Agent | None, ctx: Context | None) -> AgentSpec:
+        """Check all that does not depend on the child's name or context."""
+        if parent and parent.depth >= (limit := self.config.agents.max_depth):
+            raise HostError(f"agents may go {limit} deep (agents.max_depth); do this part yourself", "depth_exceeded")
+        inherited = parent.spec if parent else None
+        model = self.catalog.choose(options.model or (inherited.model if inherited else None))
+        from_run = bool(ctx and ctx.run_id)
+        sandboxed = from_run or bool(inherited and inherited.runtime == "sandbox")
+        runtime = self.runtimes.admit(options.runtime, options.image, sandboxed)
+        if options.output_schema is not None and (problem := await self.schemas.check_schema(options.output_schema)):
+            raise HostError(f"output_schema is not usable: {problem}", "invalid_arguments")
+        if self.ledger.usage.calls >= self.ledger.budget.calls and not self.config.models.replay_cache:
+            raise HostError("the budget is spent: all model calls are used (budget.calls)", "budget_exceeded")
+        if self.ledger.budget.usd is not None:
+            await self.catalog.open(model)  # which refuses a model with no known price
+        return AgentSpec(
+            prompt=without_surrogates(prompt),
+            model=model,
+            runtime=runtime,
+            thinking=False if options.thinking == "off" else options.thinking,
+            output_schema=options.output_schema,
+            context=None,
+            image=options.image,
+            cell_id=ctx.cell_id if ctx else None,
+            cell_source=ctx.cell_source if ctx else None,
+            ceiling=list(ctx.handlers) if ctx and from_run else None,
+        )
+
+    async def with_context(self, spec: AgentSpec, options: ContextOptions) -> AgentSpec:
+        reference: ContextRef | None = None
+        if options.context_handle is not None:
+            reference = self.contexts.find(options.context_handle)
+        elif options.context is not None:
+            reference = await self.contexts.put(options.context)
+        if reference and reference.kind == "dataframe" and spec.runtime != "kernel":
+            raise HostError('a DataFrame needs runtime="kernel"; or pass frame.to_dict("records")', "invalid_arguments")
+        return spec.model_copy(update={"context": reference})

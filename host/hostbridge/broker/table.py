@@ -1,0 +1,33 @@
+"""The one table of a session's handlers."""
+
+from collections.abc import Iterable, Mapping
+
+from ..config import ConfigError
+from .handler import Handler
+from .plan import Plan
+
+
+class Table:
+    """It changes on a reload and as MCP servers come and go. A Plan that was narrowed from it earlier does not."""
+
+    def __init__(self, own: Mapping[str, Handler]) -> None:
+        self.own = own
+        self.built_in: Mapping[str, Handler] = {}
+        self._tools: Mapping[str, Handler] = {}
+        self.plan = Plan(own)
+
+    def update(
+        self,
+        *,
+        own: Mapping[str, Handler] | None = None,
+        built_in: Mapping[str, Handler] | None = None,
+        tools: Iterable[Handler] | None = None,
+    ) -> None:
+        """`tools` are handlers that come and go. If this raises, nothing has changed."""
+        own, built_in = self.own if own is None else own, built_in or self.built_in
+        for name in own.keys() & built_in.keys():
+            raise ConfigError(f'"{name}" is a built-in type; give your handler another name')
+        self.own, self.built_in = own, built_in
+        if tools is not None:
+            self._tools = {entry.name: entry for entry in tools}
+        self.plan = Plan({**self._tools, **own, **built_in})

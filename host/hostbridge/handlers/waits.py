@@ -1,0 +1,23 @@
+"""A request that waits for agents or models."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from ..agents.agent import Agent
+from ..broker.context import Context
+from ..records.events import Events, Wait, WaitBegan, WaitEnded
+
+
+@contextlib.contextmanager
+def waiting(events: Events, ctx: Context, agents: Sequence[Agent] = (), calls: int = 0) -> Iterator[Wait | None]:
+    """The time counts against no limit of the caller's. Only the person's waits are shown: nobody watches the rest."""
+    with ctx.waiting():
+        if not ctx.caller.is_person or calls == 1:
+            yield None
+            return
+        wait = Wait(ctx.cell_id, ctx.emit, [agent.id for agent in agents], calls)
+        events.publish(WaitBegan(wait))
+        try:
+            yield wait
+        finally:
+            events.publish(WaitEnded(wait))

@@ -1,0 +1,41 @@
+"""What an agent is started with."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from hostbridge_protocol.contexts import Kind
+from hostbridge_protocol.runs import RuntimeName
+
+from .messages import Thinking
+
+Status = Literal["queued", "running", "completed", "failed", "cancelled"]
+UNFINISHED = ("queued", "running")
+
+
+class ContextRef(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    handle: str
+    kind: Kind
+    size: int
+    description: str
+    preview: str = ""  # its start as text, or with `whole` all of it
+    whole: bool = False
+
+
+class AgentSpec(BaseModel):
+    """It never changes, and a resume starts from it. The store and `sessions show` call it `task`."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    prompt: str
+    model: str
+    runtime: RuntimeName
+    thinking: Thinking | None = None
+    output_schema: Any = None
+    context: ContextRef | None = None
+    image: str | None = None
+    cell_id: str | None = None
+    cell_source: str | None = None
+    ceiling: list[str] | None = None  # the Plan of the Run that started it, if one did

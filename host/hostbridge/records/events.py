@@ -1,0 +1,160 @@
+"""All that happens in a session, as one stream. The store, the live displays and a Run's log each listen to it."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+from hostbridge_protocol.runs import Receipt
+
+from .cells import Cell
+from .messages import Message, Prompt, Reply
+from .rows import AgentRow, Variable
+from .usage import Usage
+
+
+class AgentChanged(NamedTuple):
+    agent: AgentRow
+
+
+class Activity(NamedTuple):
+    agent_id: str
+    step: str
+    text: str  # the last of what it wrote
+
+
+class Answered(NamedTuple):
+    agent_id: str
+    value: Any
+
+
+class MessageAdded(NamedTuple):
+    agent_id: str
+    message: Message
+
+
+class StateChanged(NamedTuple):
+    agent_id: str
+    key: str
+    value: str | None  # JSON; None removes it
+
+
+class VariableSaved(NamedTuple):
+    agent_id: str
+    variable: Variable
+
+
+class CellStarted(NamedTuple):
+    agent_id: str
+    number: int
+    call_id: str | None
+    code: str
+
+
+class CellEnded(NamedTuple):
+    agent_id: str
+    number: int
+    cell: Cell
+
+
+@dataclass(eq=False, frozen=True)
+class Wait:
+    """A request of the person's that waits for agents or plain model calls."""
+
+    cell_id: str | None
+    show: Callable[..., None]  # sends an event on that request
+    agent_ids: Sequence[str]
+    calls: int
+
+
+class WaitBegan(NamedTuple):
+    wait: Wait
+
+
+class ItemSettled(NamedTuple):
+    wait: Wait
+
+
+class WaitEnded(NamedTuple):
+    wait: Wait
+
+
+class ModelCallStarted(NamedTuple):
+    id: str
+    agent_id: str
+    model: str
+    key: str
+    reserved: Usage
+    prompt: Prompt
+    in_conversation: bool  # its messages are the agent's own
+
+
+class ModelCallEnded(NamedTuple):
+    id: str
+    agent_id: str
+    usage: Usage
+    reply: Reply | None
+    seconds: float  # that the session has spent against budget.seconds
+    wait: Wait | None
+
+
+class CallDispatching(NamedTuple):
+    """The handler is about to start. It does not if a listener raises."""
+
+    agent_id: str | None
+    run_id: str | None
+    receipt: Receipt
+    writes: bool
+
+
+class CallSettled(NamedTuple):
+    agent_id: str | None
+    run_id: str | None
+    receipt: Receipt
+
+
+class RunStage(NamedTuple):
+    stage: str
+    facts: dict[str, Any]
+
+
+Event = (
+    AgentChanged
+    | Activity
+    | Answered
+    | MessageAdded
+    | StateChanged
+    | VariableSaved
+    | CellStarted
+    | CellEnded
+    | WaitBegan
+    | ItemSettled
+    | WaitEnded
+    | ModelCallStarted
+    | ModelCallEnded
+    | CallDispatching
+    | CallSettled
+    | RunStage
+)
+E = TypeVar("E", bound=Event)
+
+# Publishing never waits. Where something must be on disk before it is done, this is awaited as a step of its own.
+Commit = Callable[[], Awaitable[None]]
+
+
+class Events:
+    """Listeners are called at once and in order. Those of the `outer` stream then hear the event too."""
+
+    __slots__ = ("_listeners", "_outer")
+
+    def __init__(self, outer: "Events | None" = None) -> None:
+        self._listeners: dict[type, list[Callable[[Any], object]]] = {}
+        self._outer = outer
+
+    def listen(self, kind: type[E], listener: Callable[[E], object]) -> None:
+        self._listeners.setdefault(kind, []).append(listener)
+
+    def publish(self, event: Event) -> None:
+        for listener in self._listeners.get(type(event), ()):
+            listener(event)
+        if self._outer:
+            self._outer.publish(event)

@@ -1,0 +1,140 @@
+"""What is said to a model and by it, in our own terms. The store keeps these, so no provider's leak in."""
+
+import base64
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Self
+
+Thinking = bool | Literal["minimal", "low", "medium", "high", "xhigh", "max"]
+Role = Literal["user", "assistant", "tool", "summary"]
+
+TOOL_NAME = "python"
+_TOOL_TOKENS = 600  # what providers add to a prompt that offers a tool
+_IMAGE_TOKENS = 5000  # providers scale an image down until it takes fewer than these
+
+
+class Text(NamedTuple):
+    text: str
+
+
+class Image(NamedTuple):
+    media_type: str
+    data: bytes
+
+
+class ToolCall(NamedTuple):
+    id: str
+    name: str
+    arguments: str  # JSON, as the model wrote it
+
+
+Part = Text | Image | ToolCall
+
+
+@dataclass(frozen=True, init=False)
+class Message:
+    """`tool` answers the call `call_id`. With `fenced`, calls and their answers travel as ordinary text.
+
+    A `summary` stands for all before it. `final` marks the message that ended a turn with an answer.
+    """
+
+    role: Role
+    parts: tuple[Part, ...]
+    call_id: str | None
+    fenced: bool
+    ran: bool  # a `tool` message whose cell was started
+    final: bool
+    truncated: bool
+    interim: bool  # the model only remarked on its work: this is not its answer
+    native: Any  # the provider's own form of a reply, kept where it must be sent back unchanged
+
+    def __init__(
+        self,
+        role: Role,
+        text: str = "",
+        calls: Iterable[ToolCall] = (),
+        call_id: str | None = None,
+        *,
+        parts: Iterable[Part] = (),
+        fenced: bool = False,
+        ran: bool = False,
+        final: bool = False,
+        truncated: bool = False,
+        interim: bool = False,
+        native: Any = None,
+    ) -> None:
+        """`text` and `calls` are short for parts, and follow `parts`."""
+        vars(self).update(role=role, parts=(*parts, *([Text(text)] if text else ()), *calls), call_id=call_id)
+        vars(self).update(fenced=fenced, ran=ran, final=final, truncated=truncated, interim=interim, native=native)
+
+    @property
+    def text(self) -> str:
+        return "".join(part.text for part in self.parts if isinstance(part, Text))
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        return [part for part in self.parts if isinstance(part, ToolCall)]
+
+    @property
+    def images(self) -> list[Image]:
+        return [part for part in self.parts if isinstance(part, Image)]
+
+    def size(self) -> int:
+        """A bound on its tokens: no tokenizer makes more than one of a byte. With room for the markup around it."""
+        texts = (self.text, *(call.arguments for call in self.calls))
+        return sum(len(text.encode(errors="backslashreplace")) + 8 for text in texts) + _IMAGE_TOKENS * len(self.images)
+
+    def to_dict(self, apart: bool = False) -> dict[str, Any]:
+        """`text` is the whole text. With `apart`, `parts` takes its place where it has several."""
+        content = [part for part in self.parts if not isinstance(part, ToolCall)]
+        data: dict[str, Any] = {"role": self.role, "text": self.text, "calls": list(map(list, self.calls))}
+        if self.images or (apart and len(content) > 1):
+            data["parts"] = [
+                part.text if isinstance(part, Text) else [part.media_type, base64.b64encode(part.data).decode()]
+                for part in content
+            ]
+            if apart:
+                del data["text"]
+        data |= {key: value for key, value in vars(self).items() if key != "parts"}
+        return {key: value for key, value in data.items() if value or key == "text"}
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> Self:
+        parts = [
+            Text(part) if isinstance(part, str) else Image(part[0], base64.b64decode(part[1]))
+            for part in data.get("parts", ())
+        ]
+        calls = [ToolCall(*call) for call in data.get("calls", ())]
+        return cls(**{**data, "text": "" if parts else data["text"], "parts": parts, "calls": calls})
+
+
+@dataclass(frozen=True)
+class Prompt:
+    system: str
+    messages: Sequence[Message]
+    with_tool: bool = False
+    thinking: Thinking | None = None
+    temperature: float | None = None
+    max_tokens: int | None = None
+    most_input_tokens: int | None = None  # a tighter bound than `size`, where a provider has counted most of it
+
+    def size(self) -> int:
+        """An upper bound on its tokens."""
+        fixed = len(self.system.encode(errors="backslashreplace")) + 16 + _TOOL_TOKENS * self.with_tool
+        return fixed + sum(message.size() for message in self.messages)
+
+
+@dataclass(frozen=True)
+class Reply:
+    message: Message
+    input_tokens: int | None = None  # None if the provider did not say
+    output_tokens: int | None = None
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**vars(self), "message": self.message.to_dict()}
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> Self:
+        return cls(**{**data, "message": Message.from_dict(data["message"])})

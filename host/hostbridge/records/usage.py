@@ -1,0 +1,29 @@
+"""What model calls have cost."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Tokens and dollars are the providers' own counts. A call whose outcome is unknown (cut off,
+    cancelled, lost in a crash) is charged as `unconfirmed`; budgets count both."""
+
+    calls: int = 0
+    input_tokens: int = 0  # with those that were read from a cache or written to one
+    output_tokens: int = 0
+    usd: float = 0.0
+    unconfirmed_tokens: int = 0
+    unconfirmed_usd: float = 0.0
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+
+    @property
+    def tokens(self) -> int:
+        return self.input_tokens + self.output_tokens + self.unconfirmed_tokens
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(*(ours + theirs for ours, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
+
+    def to_dict(self) -> dict[str, float]:
+        """The counts of cached tokens are there only if there were any."""
+        return {key: value for key, value in vars(self).items() if value or not key.startswith("cache_")}

@@ -1,0 +1,53 @@
+"""A recorded session as JSON, written piece by piece so that its size does not matter."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from hostbridge_protocol import values
+
+from ..records.rows import AgentRow, ModelCallRow, ReceiptRow, SessionRow
+from ..store.history import History
+
+
+def summary(session: SessionRow) -> dict[str, Any]:
+    return {**session._asdict(), "usage": session.usage.to_dict()}
+
+
+def pieces(history: History, session_id: str) -> Iterator[str]:
+    """Joined, these are one JSON object."""
+    lists: dict[str, Iterator[dict[str, Any]]] = {
+        "agents": (_agent(history, agent) for agent in history.agents(session_id)),
+        "receipts": map(_receipt, history.receipts(session_id)),
+        "model_calls": map(_model_call, history.model_calls(session_id)),
+    }
+    yield values.printable(summary(history.session(session_id)), 2).removesuffix("\n}")
+    for name, items in lists.items():
+        yield f',\n  "{name}": ['
+        for number, item in enumerate(items):
+            text = values.printable(item, None if name == "receipts" else 2)
+            yield f"{',' * bool(number)}\n{text}".replace("\n", "\n    ")
+        yield "\n  ]"
+    yield "\n}\n"
+
+
+def _agent(history: History, agent: AgentRow) -> dict[str, Any]:
+    return {
+        **{key: value for key, value in agent._asdict().items() if key != "spec"},
+        "task": agent.spec and agent.spec.model_dump(exclude_unset=True),
+        "deleted": int(agent.deleted),
+        "error": agent.error and agent.error._asdict(),
+        "usage": agent.usage.to_dict(),
+        "answer": history.answer(agent.id),
+        "messages": [message.to_dict() for message in history.messages(agent.id)],
+        "cells": [cell._asdict() for cell in history.cells(agent.id)],
+    }
+
+
+def _receipt(row: ReceiptRow) -> dict[str, Any]:
+    return {**dict(zip(row._fields[:-1], row, strict=False)), **vars(row.receipt)}
+
+
+def _model_call(call: ModelCallRow) -> dict[str, Any]:
+    facts = {key: getattr(call, key) for key in ("agent_id", "model", "started", "ended")}
+    said = {"prompt": call.prompt, "reply": call.reply and call.reply.message.to_dict()} if call.prompt else {}
+    return {**facts, "usage": call.usage.to_dict(), **said}

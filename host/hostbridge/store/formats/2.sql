@@ -1,0 +1,21 @@
+-- Only additions, so that no row is rewritten and a host of the earlier version that is still running can go on.
+--
+-- In a JSON column and in cells.code, a text of the form U+0001 + "blob:" + HASH stands for that blob of the session.
+-- A message's body has `parts` in place of `text` if it has several: each a text, or an image as [media type, base64].
+CREATE TABLE blobs (
+    session_id TEXT NOT NULL,
+    hash TEXT NOT NULL,
+    data BLOB NOT NULL  -- UTF-8 with any lone surrogates kept, or a variable's bytes
+);
+CREATE UNIQUE INDEX blobs_by_hash ON blobs (session_id, hash);
+CREATE TABLE prompts (
+    call_id TEXT PRIMARY KEY,  -- of model_calls
+    body TEXT NOT NULL  -- JSON: settings, `system`, and either `messages` or how many of the agent's own were sent
+);
+CREATE TABLE variables (
+    agent_id TEXT NOT NULL,
+    name TEXT NOT NULL,
+    kind TEXT NOT NULL,
+    hash TEXT NOT NULL,  -- of a blob
+    PRIMARY KEY (agent_id, name)
+);
