@@ -1,7 +1,10 @@
 """Bounds on an owned kernel's output, so that a flood costs neither the kernel nor its host their memory."""
 
+import fcntl
 import os
+import termios
 import threading
+import time
 from typing import Any
 
 from ipykernel.iostream import OutStream
@@ -12,6 +15,7 @@ from hostbridge_protocol.text import MAX_STREAM_CHARS, HeadAndTail, clip
 _LARGEST_DISPLAY = 64 << 20  # the host keeps no more of a whole cell's
 _DISPLAYS = ("display_data", "update_display_data", "execute_result")
 _MAX_ERROR_CHARS = 1 << 20
+_CATCH_UP_S = 0.5
 
 
 class CappedStream(OutStream):
@@ -37,10 +41,21 @@ class CappedStream(OutStream):
         return len(string)
 
     def end_cell(self) -> None:
+        # What a subprocess wrote may still be in the pipe that ipykernel's thread reads.
+        deadline = time.monotonic() + _CATCH_UP_S
+        while _unread(1 if self.name == "stdout" else 2) and time.monotonic() < deadline:
+            time.sleep(0.01)
         with self._keeping:
             tail, self._keeper = self._keeper.tail(), HeadAndTail(MAX_STREAM_CHARS)
         if tail:
             super().write(tail)
+
+
+def _unread(descriptor: int) -> bool:
+    try:
+        return any(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)))
+    except OSError:  # the cell has closed it, or put a device in its place
+        return False
 
 
 class CappedSession(Session):
