@@ -17,6 +17,7 @@ everything = Config(
     mcp={"server": {"url": "http://localhost", "oauth": True}},
 )
 host = Host(Loaded(everything, []))
+AUDIENCES = {"anyone": "", "cells": "Not for a Run.", "top": "Not for a sub-agent.", "person": "For the person only."}
 
 
 def module_of(entry):
@@ -26,12 +27,12 @@ def module_of(entry):
 print("# Built-in handlers\n")
 print("Generated from the table by `docs/generate_handlers.py`. `host.describe` gives the full schemas,")
 print("and [configuration](configuration.md#features) says when each family is there.")
-for module, entries in itertools.groupby(sorted(host.table.values(), key=module_of), module_of):
+for module, entries in itertools.groupby(sorted(host.table.built_in.values(), key=module_of), module_of):
     print(f"\n## {module.rpartition('.')[2].capitalize()}\n\n{inspect.getdoc(sys.modules[module])}\n")
     print("| Call | Effect | What it does |\n|---|---|---|")
     for entry in sorted(entries, key=lambda entry: entry.name):
         facts = entry.describe()
-        notes = [summary(facts), "For the person only." * (entry.name in host.person_only)]
+        notes = [summary(facts), AUDIENCES[entry.audience]]
         if fields := parameters(facts["output_schema"]):
             notes.append(f"Reply: {', '.join(f'`{field.name}`' for field in fields)}.")
         call = signature_text(entry.name, facts).replace("|", r"\|")
