@@ -44,6 +44,7 @@ def started_in(folder):
 
 
 @pytest.mark.parametrize("seed", range(200 if SOAK else len(TARGETS)))
+@pytest.mark.slow
 async def test_sigkill_at_a_random_moment_loses_and_leaves_nothing(short_tmp, seed):
     chance, (mode, victim) = random.Random(seed), TARGETS[seed % len(TARGETS)]
     config = f"handlers = [{crash_workload.__file__!r}]\nagents.grants = ['mark']\n"
@@ -92,6 +93,7 @@ async def flat(work, rounds):
     )
 
 
+@pytest.mark.slow
 async def test_many_requests_have_no_wrong_answer_and_a_flat_footprint(open_session):
     session = await open_session([tools])
     code = (
@@ -104,6 +106,7 @@ async def test_many_requests_have_no_wrong_answer_and_a_flat_footprint(open_sess
     await flat(work, 200 if SOAK else 4)
 
 
+@pytest.mark.slow
 async def test_many_runs_have_no_wrong_answer_and_a_flat_footprint():
     async with Sandbox([tools]) as sandbox:
 
@@ -120,6 +123,7 @@ async def test_many_runs_have_no_wrong_answer_and_a_flat_footprint():
         await flat(work, 200 if SOAK else 4)
 
 
+@pytest.mark.slow
 async def test_a_damaged_cache_is_rebuilt_once_by_two_runs_at_once(tmp_path):
     source = artifact.locate(Path(os.environ["HOSTBRIDGE_CACHE"]), [])
     copy = Path(shutil.copytree(source, tmp_path / source.name))
@@ -142,6 +146,7 @@ async def in_a_mount_namespace(script, folder):
     return out.decode().splitlines()
 
 
+@pytest.mark.slow
 async def test_a_full_disk_is_a_clear_error_that_runs_nothing_and_loses_nothing(tmp_path):
     script = f"""
 import asyncio, contextlib, os, subprocess, sys
@@ -175,6 +180,7 @@ asyncio.run(main())
     ]
 
 
+@pytest.mark.slow
 async def test_on_a_disk_smaller_than_its_limit_an_endless_writer_leaves_room_for_its_sibling(short_tmp):
     script = f"""
 import asyncio, os, subprocess, sys
@@ -217,6 +223,7 @@ for cache in (os.environ["HOSTBRIDGE_CACHE"], os.path.abspath("empty")):
     assert await in_a_mount_namespace(script, tmp_path) == ["42", "set HOSTBRIDGE_CACHE to a writable folder"]
 
 
+@pytest.mark.slow
 async def test_with_no_descriptors_left_calls_fail_clearly_and_then_work_again(open_session):
     session = await open_session(model=obedient(), sandbox={"workspace": {}}, agents={"runtime": "sandbox"})
     assert await value(session, "await rlm.ask('finish(1)')") == 1
@@ -250,6 +257,7 @@ async def test_an_endless_request_is_refused_under_a_cap_on_memory_and_time():
     assert (code, json.loads(out)["error"]["code"]) == (2, "too_large")
 
 
+@pytest.mark.slow
 async def test_each_stated_limit_of_a_session_refuses(open_session, monkeypatch):
     monkeypatch.setattr("hostbridge.broker.broker.MAX_IN_FLIGHT", 50)
     session = await open_session([tools], model=obedient())
@@ -277,6 +285,7 @@ def test_a_capsule_of_format_version_1_opens_whole():
     assert (capsule.changes.added, capsule.changes.deleted) == (["new/é.bin"], ["gone.txt"])
 
 
+@pytest.mark.slow
 async def test_a_store_of_format_version_1_opens_whole_and_resumes(tmp_path, monkeypatch):
     monkeypatch.setenv("HOSTBRIDGE_HOME", str(shutil.copytree(FORMATS / "store-1", tmp_path / "home")))
     record = json.loads((await cli("sessions", "show", "last", "--json"))[1])

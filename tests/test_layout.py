@@ -31,6 +31,7 @@ def test_the_protocol_and_the_guest_need_only_the_standard_library():
     assert imported("host/hostbridge/sandbox/guest") - sys.stdlib_module_names == {"hostbridge_protocol", "wit_world"}
 
 
+@pytest.mark.slow
 async def test_a_host_that_is_not_on_linux_runs_agents_in_the_sandbox(guest):
     """This is Linux with the host's own checks told otherwise. It shows the seam, not that macOS works."""
     script = """

@@ -27,6 +27,7 @@ def notebooks(tmp_path):
         ("writing_a_skill/writing_a_skill", ["['nut', 'washer']"]),
     ],
 )
+@pytest.mark.slow
 async def test_a_notebook_runs_with_no_key(notebooks, tmp_path, name, expected):
     code, out, err = await cli("run", notebooks / f"{name}.ipynb", "-o", tmp_path / "out.ipynb")
     assert code == 0, out + err
@@ -34,6 +35,7 @@ async def test_a_notebook_runs_with_no_key(notebooks, tmp_path, name, expected):
     nbformat.validate(nbformat.read(tmp_path / "out.ipynb", 4))
 
 
+@pytest.mark.slow
 async def test_the_tours_agent_cells_run_when_a_model_is_set(notebooks, server):
     server.script = lambda asked: Say(
         code=f"finish(context.count({'Dream' if 'Dream?' in asked.task else 'Gentoo'!r}))"
@@ -50,6 +52,7 @@ def examples():
 
 
 @pytest.mark.parametrize("code", list(examples()))
+@pytest.mark.slow
 async def test_a_whole_example_in_the_docs_prints_what_it_says(tmp_path, code):
     process = await spawn("-c", code, cwd=tmp_path)
     out, err = await process.communicate()
@@ -57,6 +60,7 @@ async def test_a_whole_example_in_the_docs_prints_what_it_says(tmp_path, code):
     assert out.decode().splitlines() == re.findall(r"# prints: (.*)", code)
 
 
+@pytest.mark.slow
 async def test_the_readmes_cells_run(open_session, tmp_path):
 
     tools, cell = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "README.md").read_text())[:2]
@@ -68,6 +72,7 @@ async def test_the_readmes_cells_run(open_session, tmp_path):
     assert ran.status == "ok", ran.transcript()
 
 
+@pytest.mark.slow
 async def test_the_handler_reference_is_the_tables():
     out, err = await (await spawn(ROOT / "docs" / "generate_handlers.py")).communicate()
     assert out.decode() == (ROOT / "docs" / "handlers.md").read_text(), err

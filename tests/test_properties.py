@@ -61,6 +61,7 @@ JSON, VALUES = trees(SCALARS), trees(SCALARS | st.binary())
 
 
 @given(VALUES)
+@pytest.mark.slow
 def test_a_value_survives_packing_and_a_packet(value):
     packet = packets.decode(packets.encode(packets.CALL, 7, *values.pack({"result": value})))
     assert repr(values.unpack(packet.text, packet.buffers)) == repr({"result": value})
@@ -95,6 +96,7 @@ def test_jupyter_reads_our_frames_and_any_change_breaks_the_signature(value, fra
     st.binary() | st.dictionaries(KEYS, JSON).map(lambda data: json.dumps(data).encode()),
     st.lists(st.binary(), max_size=2),
 )
+@pytest.mark.slow
 def test_a_decoder_given_anything_returns_or_refuses(data, buffers):
     decoders = [
         lambda: packets.decode(data),
