@@ -15,7 +15,7 @@ _REMEMBERED = 64
 
 
 class Json(NamedTuple):
-    """A parameter that is encoded away from the loop. Its data must not change meanwhile."""
+    """A parameter that is encoded when it is committed. Its data must not change meanwhile."""
 
     data: Any
 

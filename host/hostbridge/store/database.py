@@ -1,4 +1,4 @@
-"""The SQLite file: opening it, bringing it to this version's format, and transactions. All of it blocks."""
+"""The SQLite file: opening it, bringing it to this version's format, and transactions. Most of it may block."""
 
 import contextlib
 import itertools
@@ -18,7 +18,8 @@ from ..util.disks import is_remote
 
 VERSION = 2
 BUSY_S = 30
-_MOST_PARAMETERS = 30_000
+_MERGED_ROWS = 50
+_LOG_BYTES, _PAGES_BYTES = 4 << 20, 16 << 10  # between checkpoints; and about what any commit adds
 
 Statement = tuple[str, Sequence[Any]]
 
@@ -31,6 +32,9 @@ class Database:
     def __init__(self) -> None:
         self.path = paths.home() / "store.sqlite"
         self._connection: sqlite3.Connection | None = None
+        self._remote = False
+        self._waits = True
+        self._unchecked = 0  # about how much has gone into the log since a commit that could checkpoint it
 
     def query(self, sql: str, *parameters: Any) -> list[sqlite3.Row]:
         with _explained():
@@ -46,7 +50,7 @@ class Database:
     def commit(self, statements: Sequence[Statement]) -> None:
         """All of them or, if the disk or another writer is in the way, none."""
         with _explained():
-            connection = self._connect()
+            connection, self._unchecked = self._connect(), 0
             try:
                 with _transaction(connection):
                     for sql, parameters in _merged(statements):
@@ -59,6 +63,22 @@ class Database:
                             connection.execute(sql, _storable(parameters))
                         except (OverflowError, sqlite3.IntegrityError, sqlite3.DataError) as error:
                             _log.warning("a record could not be stored: %s", error)
+
+    def commit_at_once(self, statements: Sequence[Statement]) -> bool:
+        """Commit only if that takes no wait, for a lock or for the disk: a short append to a local write-ahead log."""
+        connection = self._connection
+        size = sum(len(item) for _, parameters in statements for item in parameters if type(item) in (str, bytes))
+        if connection is None or self._remote or self._unchecked + size + _PAGES_BYTES > _LOG_BYTES:
+            return False
+        try:
+            self._wait(False)
+            with _transaction(connection):
+                for sql, parameters in _merged(statements):
+                    connection.execute(sql, parameters)
+        except (sqlite3.Error, UnicodeEncodeError, OverflowError):
+            return False
+        self._unchecked += size + _PAGES_BYTES
+        return True
 
     def shrink(self) -> None:
         """Give the space of deleted rows back to the disk."""
@@ -80,12 +100,21 @@ class Database:
             connection = sqlite3.connect(self.path, timeout=BUSY_S, isolation_level=None, check_same_thread=False)
             connection.row_factory = sqlite3.Row
             try:
-                _prepare(connection, is_remote(self.path))
+                self._remote, self._waits = is_remote(self.path), True
+                _prepare(connection, self._remote)
             except BaseException:
                 connection.close()
                 raise
             self._connection = connection
+        self._wait(True)
         return self._connection
+
+    def _wait(self, waits: bool) -> None:
+        """Whether statements may wait for a lock, and a commit for the disk while it checkpoints the log."""
+        if self._connection and waits != self._waits:
+            self._waits = waits
+            self._connection.execute(f"PRAGMA busy_timeout = {round(BUSY_S * 1000) * waits}")
+            self._connection.execute(f"PRAGMA wal_autocheckpoint = {1000 * waits}")
 
 
 def _prepare(connection: sqlite3.Connection, remote: bool) -> None:
@@ -127,14 +156,14 @@ def _transaction(connection: sqlite3.Connection) -> Iterator[None]:
 
 
 def _merged(statements: Iterable[Statement]) -> Iterator[Statement]:
-    """Equal inserts in a row become one. After each statement this thread must win the GIL back from a busy loop."""
+    """Many equal inserts in a row become a few. After each statement a thread must win the GIL back from the loop."""
     for sql, run in itertools.groupby(statements, key=lambda statement: statement[0]):
         head, _, row = sql.partition(" VALUES ")
-        if not row.endswith("?)"):
-            yield from run
-            continue
-        while rows := [parameters for _, parameters in itertools.islice(run, _MOST_PARAMETERS // row.count("?"))]:
-            yield f"{head} VALUES {', '.join([row] * len(rows))}", [value for one in rows for value in one]
+        while some := list(itertools.islice(run, _MERGED_ROWS)):
+            if len(some) == _MERGED_ROWS and row.endswith("?)"):
+                yield f"{head} VALUES {', '.join([row] * _MERGED_ROWS)}", [item for _, one in some for item in one]
+            else:
+                yield from some
 
 
 @contextlib.contextmanager

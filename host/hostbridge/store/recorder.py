@@ -55,7 +55,8 @@ class Recorder:
 
     def _agent(self, event: events.AgentChanged) -> None:
         agent = event.agent
-        spec = agent.spec and Json(agent.spec.model_dump())
+        # Every agent is first announced as queued, and its spec never changes.
+        spec = Json(agent.spec.model_dump()) if agent.spec and agent.status == "queued" else None
         error = agent.error and json.dumps(agent.error._asdict())
         sql = (
             "INSERT INTO agents VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, NULL, ?) ON CONFLICT (id) DO UPDATE SET "
@@ -63,7 +64,7 @@ class Recorder:
         )
         row: list[Any] = [agent.id, self._session_id, agent.parent_id, agent.name, spec, agent.status, agent.deleted]
         row += [agent.started, agent.ended, error]
-        if spec is None and self._opening:
+        if agent.spec is None and self._opening:
             self._opening.append((sql, row))
         else:
             self._write(sql, row)

@@ -1,4 +1,7 @@
-"""A live session's way to the store. Writes wait in a queue, and reach the disk together, in order, from a thread."""
+"""A live session's way to the store. Writes wait in a queue, and reach the disk together and in order.
+
+Whatever could wait, for a lock or for the disk, is done in a thread.
+"""
 
 import asyncio
 import logging
@@ -27,6 +30,10 @@ def new_session_id() -> str:
     return f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(4).hex()}"
 
 
+def _nothing(history: History) -> None:
+    """The job of one who only waits for a commit."""
+
+
 class Store:
     def __init__(self, session_id: str) -> None:
         self.session_id = session_id
@@ -36,7 +43,7 @@ class Store:
         self._timer: asyncio.Handle | None = None
         self._working = False
         self._failing = False
-        # The rest belongs to whichever thread is at work.
+        # The rest belongs to the thread while one is at work.
         self._database = Database()
         self._blobs = BlobWriter(session_id)
         self._unwritten: list[Statement] = []  # kept for the next attempt, if one fails
@@ -51,7 +58,7 @@ class Store:
 
     def committed(self) -> asyncio.Future[None]:
         """Resolves once all that is queued would survive a SIGKILL. Callers of one turn share a commit."""
-        return self.read(lambda history: None)
+        return self.read(_nothing)
 
     def read(self, job: Callable[[History], T]) -> asyncio.Future[T]:
         """Run `job` in the store's thread, after all that is queued."""
@@ -79,9 +86,20 @@ class Store:
 
     def _start(self) -> None:
         self._timer = None
-        if not self._working:
-            queue, jobs, self._queue, self._jobs, self._working = self._queue, self._jobs, [], [], True
-            threads.start(partial(self._work, queue, jobs)).add_done_callback(partial(self._finish, jobs))
+        if self._working:
+            return
+        jobs, self._jobs = self._jobs, []
+        self._unwritten += self._blobs.encode(self._queue)
+        self._queue = []
+        if not self._unwritten or (self._lock and self._database.commit_at_once(self._unwritten)):
+            self._unwritten, self._failing = [], False
+            for job, future in jobs:
+                if job is _nothing and not future.done():
+                    future.set_result(None)
+            if not (jobs := [job for job in jobs if not job[1].done()]):
+                return
+        self._working = True
+        threads.start(partial(self._work, jobs)).add_done_callback(partial(self._finish, jobs))
 
     def _finish(self, jobs: list[_Job], work: asyncio.Future[threads.Outcome[list[threads.Outcome[Any]]]]) -> None:
         outcomes, failure = work.result()
@@ -94,8 +112,7 @@ class Store:
         if self._timer is None and (self._jobs or (self._queue and not failure)):
             self._timer = work.get_loop().call_later(0 if self._jobs else _FLUSH_AFTER_S, self._start)
 
-    def _work(self, queue: list[Statement], jobs: list[_Job]) -> list[threads.Outcome[Any]]:
-        self._unwritten += self._blobs.encode(queue)
+    def _work(self, jobs: list[_Job]) -> list[threads.Outcome[Any]]:
         if self._unwritten:
             self._claim()
             self._database.commit(self._unwritten)
