@@ -1,6 +1,6 @@
 """Which environment variables stay in the host when it starts a kernel for a person."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 _SUFFIXES = ("_API_KEY", "_AUTH_TOKEN")
 _PREFIXES = ("HOSTBRIDGE_MCP", "AWS_BEARER_TOKEN_")
@@ -25,10 +25,10 @@ _NAMES = (
 )
 
 
-def without_keys(environ: Mapping[str, str]) -> dict[str, str]:
-    """`environ` less the provider keys, except those that HOSTBRIDGE_KEEP_ENV lists."""
+def without_keys(environ: Mapping[str, str], also: Collection[str] = ()) -> dict[str, str]:
+    """`environ` less the provider keys and `also`, except those that HOSTBRIDGE_KEEP_ENV lists."""
     keep = environ.get("HOSTBRIDGE_KEEP_ENV", "").replace(",", " ").split()
-    return {name: value for name, value in environ.items() if name in keep or not is_key(name)}
+    return {name: value for name, value in environ.items() if name in keep or not (is_key(name) or name in also)}
 
 
 def is_key(name: str) -> bool:

@@ -41,6 +41,13 @@ class HostError(RuntimeError):
         return f"HostError({str(self)!r}, code={self.code!r})"
 
 
+def raising(outcome: Any) -> Any:
+    """The value, unless it is a HostError."""
+    if isinstance(outcome, HostError):
+        raise outcome
+    return outcome
+
+
 def describe(error: BaseException) -> str:
     """An exception in one line, as Python ends a traceback."""
     return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__

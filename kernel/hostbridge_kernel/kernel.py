@@ -4,6 +4,7 @@ import asyncio
 import builtins
 import contextlib
 import contextvars
+import os
 import signal
 import sys
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from ipykernel.ipkernel import IPythonKernel
 from traitlets import Bool
 
 from hostbridge_protocol.client import CellApi
+from hostbridge_protocol.environment import without_keys
 from hostbridge_protocol.errors import HostError
 
 from . import agent
@@ -41,7 +43,7 @@ class HostbridgeKernel(IPythonKernel):
         self.transport = KernelTransport(self, self.cells)
         self.api = CellApi(self.transport)
         self.approvals = Approvals(self, self.cells, self.transport)
-        self.transport.on_attach = lambda content: self.api.skills.install(content.get("skills", []))
+        self.transport.on_attach = self._on_attach
         self.transport.on_approval = self.approvals.hear
         # As builtins, these survive `%reset`, and a variable named `host` hides them only until it is deleted.
         vars(builtins).update(self.api.names)
@@ -56,6 +58,13 @@ class HostbridgeKernel(IPythonKernel):
     def start(self) -> None:
         super().start()
         self.transport.start()
+
+    def _on_attach(self, greeting: dict[str, Any]) -> None:
+        self.api.skills.install(greeting.get("skills", []))
+        # The configuration can name more variables that hold keys, and this process started before it was read.
+        if keys := greeting.get("keys"):
+            for name in (os.environ.keys() & keys) - without_keys(os.environ, keys).keys():
+                del os.environ[name]
 
     def dispatch_control(self, msg: list[zmq.Frame]) -> None:  # type: ignore[override]
         # Bridge messages skip ipykernel's dispatch, whose busy and idle messages would mislead frontends.

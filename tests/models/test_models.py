@@ -28,11 +28,11 @@ async def test_an_agent_uses_its_tool_and_usage_is_the_providers_count(open_sess
 
 @both_formats
 @pytest.mark.slow
-async def test_retries_are_ours_and_are_counted(open_session, server, model):
+async def test_retries_are_ours_and_a_refused_attempt_is_free(open_session, server, model):
     server.script = [Refuse(429), Refuse(503), "at last"]
     session = await open_session(model=model, kernel=False)
     assert await session.ask("Hello.") == "at last"
-    assert (session.usage.calls, len(server.requests), session.usage.unconfirmed_tokens) == (3, 3, 0)
+    assert (session.usage.calls, len(server.requests), session.usage.unconfirmed_tokens) == (1, 3, 0)
 
 
 @both_formats

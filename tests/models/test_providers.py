@@ -234,7 +234,7 @@ async def test_a_current_openai_model_on_chat_is_told_its_right_name_at_once(sta
     session = await start("openai-chat:gpt-6-sol")
     with pytest.raises(HostError, match=r'"openai:gpt-6-sol".*"ollama:NAME"'):
         await session.ask("Go.")
-    assert (session.usage.calls, session.usage.tokens) == (1, 0)
+    assert (session.usage.calls, session.usage.tokens) == (0, 0)
 
 
 async def test_the_error_for_no_model_names_each_kind(session):

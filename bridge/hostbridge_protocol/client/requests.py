@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from .. import envelopes, values
 from ..envelopes import Envelope
-from ..errors import HostError
+from ..errors import HostError, raising
 
 OnEvent = Callable[[Envelope], object]
 
@@ -74,13 +74,6 @@ def _no_reply(pending: Pending, timeout: float) -> HostError:
     return HostError(f'no reply to "{pending.type}" within {timeout:g} s', "timeout", "ambiguous")
 
 
-def _result(reply: Envelope) -> Any:
-    outcome = envelopes.outcome(reply)
-    if isinstance(outcome, HostError):
-        raise outcome
-    return outcome
-
-
 class Client:
     def __init__(self, transport: Transport) -> None:
         self.transport = transport
@@ -117,7 +110,7 @@ class Client:
         finally:
             if timer:
                 timer.cancel()
-        return _result(reply)
+        return raising(envelopes.outcome(reply))
 
     def host_request_sync(
         self,
@@ -147,7 +140,7 @@ class Client:
         except BaseException:
             self.transport.cancel(pending)
             raise
-        return _result(data)
+        return raising(envelopes.outcome(data))
 
     def _prepare(
         self,

@@ -7,8 +7,9 @@ from functools import partial
 from typing import Any
 
 from .. import answers, contexts, envelopes, values
+from ..attachments import encoded
 from ..contexts import UNKNOWN, upload
-from ..errors import HostError
+from ..errors import HostError, raising
 from ..text import without_surrogates
 from .requests import Client
 
@@ -16,6 +17,7 @@ _INLINE_BYTES = 1 << 16
 _REMEMBER_S = 30
 
 Request = Callable[[str, dict[str, Any]], Awaitable[Any]]
+SendBack = Callable[[int, Any, str], Awaitable[Any]]  # an item's position, its answer, and what is wrong with that
 
 
 class Child:
@@ -102,47 +104,67 @@ class Rlm(types.ModuleType):
         *,
         output_schema: Any = None,
         return_exceptions: bool = False,
+        fresh: bool = False,
         **options: Any,
     ) -> list[Any]:
         """Ask one sub-agent per context, all at once, and return the answers in order.
 
         Every item runs to its end. If any failed, one HostError follows whose `.results` holds each
         value or error; with `return_exceptions=True` that list is returned.
+        If you run a map again that was stopped or partly failed, only its missing items are paid for, unless `fresh`.
         """
         _refuse_unless_items(contexts, "contexts must be a list with one item per child")
         self._last_upload = None
         items = [await self._context(context) for context in contexts]
         payload = {"prompt": _text(prompt), "items": items, "kwargs": _options(output_schema, options)}
-        replies = await self.host_request("rlm.map", payload)
-        results = [envelopes.outcome(reply) for reply in replies]
+        replies = await self.host_request("rlm.map", payload | _batch_options(fresh, output_schema))
 
-        async def check(index: int) -> None:
-            try:
-                child = replies[index]["rlm_child_id"]
-                results[index] = await _checked(self.host_request, child, results[index], output_schema)
-            except HostError as error:
-                results[index] = error
+        def send_back(at: int, answer: Any, problem: str) -> Awaitable[Any]:
+            return self.host_request("rlm.mend", {"target": replies[at]["rlm_child_id"] or "", "problem": problem})
 
-        if answers.is_model(output_schema):
-            await asyncio.gather(*(check(at) for at, reply in enumerate(replies) if reply["status"] == "ok"))
-        return answers.batch(results, return_exceptions)
+        return answers.batch(await self._results(replies, output_schema, send_back), return_exceptions)
 
-    async def llm(self, prompt: str | Iterable[str], *, return_exceptions: bool = False, **options: Any) -> Any:
-        """One plain model call, with no runtime. A list of prompts gives a list, and fails as `map` does.
+    async def llm(
+        self,
+        prompt: str | Iterable[str],
+        *,
+        output_schema: Any = None,
+        attachments: Any = None,
+        return_exceptions: bool = False,
+        fresh: bool = False,
+        **options: Any,
+    ) -> Any:
+        """One plain model call, with no runtime. A list of prompts gives a list, and fails and goes on as `map` does.
 
-        Options: model, system, thinking.
+        With `output_schema` (a JSON Schema or a pydantic model) the answer is a value that fits it. `attachments`
+        are images for every prompt: paths, bytes or figures. Options: model, system, thinking, temperature, max_tokens.
         """
         if not isinstance(prompt, str):
             _refuse_unless_items(prompt, "prompt must be a str or a list of them")
         prompts = list(map(_text, [prompt] if isinstance(prompt, str) else prompt))
-        replies = await self.host_request("rlm.llm", {"prompts": prompts, **options})
-        results = [envelopes.outcome(reply) for reply in replies]
+        options = _options(output_schema, options) | (
+            {} if attachments is None else {"attachments": encoded(attachments)}
+        )
+        replies = await self.host_request(
+            "rlm.llm", {"prompts": prompts, **options} | _batch_options(fresh, output_schema)
+        )
+
+        async def send_back(at: int, answer: Any, problem: str) -> Any:
+            again = {"prompts": [prompts[at]], "rejected": {"answer": answer, "problem": problem}}
+            return raising(envelopes.outcome((await self.host_request("rlm.llm", again | options))[0]))
+
+        results = await self._results(replies, output_schema, send_back)
         if not isinstance(prompt, str):
             return answers.batch(results, return_exceptions)
-        (outcome,) = results
-        if isinstance(outcome, HostError) and not return_exceptions:
-            raise outcome
-        return outcome
+        return results[0] if return_exceptions else raising(results[0])
+
+    async def resume(self, target: Any) -> Any:
+        """Let a child (a Child, an id or a name) that failed or was cancelled go on, and return its Child."""
+        child = Child(self._client, await self.host_request("rlm.resume", {"target": target}))
+        if not isinstance(target, Child):
+            return child
+        target.status = child.status
+        return target
 
     async def find_models(self, query: str = "", limit: int | None = None) -> Any:
         """The models that `model=` accepts in this session, narrowed to names that contain `query`."""
@@ -157,6 +179,32 @@ class Rlm(types.ModuleType):
         """Cancel a child (a Child, an id or a name) with all below it, and free its name."""
         reply = await self.host_request("rlm.delete_subagent", {"target": target})
         return Child(self._client, reply["subagent"])
+
+    async def _results(self, replies: list[Any], output_schema: Any, send_back: SendBack) -> list[Any]:
+        """Each item's value or error. What a pydantic model refuses goes back to be mended."""
+        results = [envelopes.outcome(reply) for reply in replies]
+        if not answers.is_model(output_schema):
+            return results
+        mended: dict[int, Any] = {}
+        rejected: list[int] = []
+
+        async def check(at: int) -> None:
+            async def again(problem: str) -> Any:
+                mended[at] = await send_back(at, mended.get(at, results[at]), problem)
+                return mended[at]
+
+            try:
+                results[at] = await answers.mended(results[at], output_schema, again)
+            except HostError as error:
+                results[at] = error
+                rejected.append(at)
+
+        await asyncio.gather(*(check(at) for at, reply in enumerate(replies) if reply["status"] == "ok"))
+        if replies and "batch" in replies[0]:
+            await self.host_request(
+                "rlm.settle", {"batch": replies[0]["batch"], "rejected": rejected, "mended": mended}
+            )
+        return results
 
     async def _request_with(self, context: Any, name: str, payload: dict[str, Any]) -> Any:
         """The host drops an upload whose child it has refused, so one that was to be shared may be needed again."""
@@ -229,6 +277,10 @@ def _refuse_unless_items(items: object, rule: str) -> None:
         raise TypeError(f"{rule}, not a {kind}; pass list(mapping.values()) for one each")
     if isinstance(items, str | bytes | bytearray):
         raise TypeError(f"{rule}, not a {kind}")
+
+
+def _batch_options(fresh: bool, output_schema: Any) -> dict[str, bool]:
+    return {name: True for name, wanted in (("fresh", fresh), ("checked", answers.is_model(output_schema))) if wanted}
 
 
 def _text(prompt: Any) -> Any:

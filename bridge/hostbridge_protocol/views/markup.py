@@ -74,11 +74,18 @@ def card(*children: object) -> Html:
 
 
 def usage_text(usage: dict[str, float]) -> str:
-    parts = [
-        count(int(usage["calls"]), "call"),
-        f"{int(usage['input_tokens'] + usage['output_tokens']):,} tokens",
-    ]
-    return " · ".join([*parts, f"${usage['usd']:.4f}"] if usage["usd"] else parts)
+    """All that counts against a budget, and what a cache or a replay has saved."""
+    tokens = f"{int(usage['input_tokens'] + usage['output_tokens']):,} tokens"
+    if cached := usage.get("cache_read_tokens"):
+        tokens += f" ({int(cached):,} cached)"
+    parts = [count(int(usage["calls"]), "call"), tokens, *([f"${usage['usd']:.4f}"] if usage["usd"] else [])]
+    if unconfirmed := usage["unconfirmed_tokens"]:
+        usd = f" and ${usage['unconfirmed_usd']:.4f}" * bool(usage["unconfirmed_usd"])
+        parts.append(f"{int(unconfirmed):,} tokens{usd} more unconfirmed")
+    if replayed := usage.get("replayed_calls"):
+        usd = f" (first cost ${usage.get('replayed_usd', 0):.4f})" * bool(usage.get("replayed_usd"))
+        parts.append(f"{int(replayed):,} replayed{usd}")
+    return " · ".join(parts)
 
 
 def count(number: int, noun: str) -> str:

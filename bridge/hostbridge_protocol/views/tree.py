@@ -24,7 +24,7 @@ def tree_text(tree: dict[str, Any]) -> str:
         )
     if tree["hidden"]:
         lines.append(f"… and {tree['hidden']:,} more")
-    return "\n".join(lines)
+    return "\n".join([*lines, *(one_line(line, 300) for line in tree["waiting"])])
 
 
 def _headline(tree: dict[str, Any]) -> str:
@@ -39,6 +39,7 @@ def _tree_html(tree: dict[str, Any]) -> Html:
         tree["total"] > 1 and _bar(tree["done"], tree["total"]),
         [_row(row) for row in tree["agents"]],
         tree["hidden"] > 0 and tag("div", f"… and {tree['hidden']:,} more", style=QUIET),
+        [tag("div", one_line(line, 300), style=QUIET) for line in tree["waiting"]],
     )
 
 

@@ -1,5 +1,6 @@
 """Who may start an agent, and with what."""
 
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -49,16 +50,16 @@ class Admission(NamedTuple):
         if parent and parent.depth >= (limit := self.config.agents.max_depth):
             raise HostError(f"agents may go {limit} deep (agents.max_depth); do this part yourself", "depth_exceeded")
         inherited = parent.spec if parent else None
-        model = self.catalog.choose(options.model or (inherited.model if inherited else None))
+        model = self.catalog.for_callee(options.model, inherited.model if inherited else None)
         from_run = bool(ctx and ctx.run_id)
         sandboxed = from_run or bool(inherited and inherited.runtime == "sandbox")
         runtime = self.runtimes.admit(options.runtime, options.image, sandboxed)
         if options.output_schema is not None and (problem := await self.schemas.check_schema(options.output_schema)):
             raise HostError(f"output_schema is not usable: {problem}", "invalid_arguments")
         if self.ledger.usage.calls >= self.ledger.budget.calls and not self.config.models.replay_cache:
-            raise HostError("the budget is spent: all model calls are used (budget.calls)", "budget_exceeded")
+            raise self.ledger.spent()
         if self.ledger.budget.usd is not None:
-            await self.catalog.open(model)  # which refuses a model with no known price
+            await self.catalog.open(model, priced=True)
         return AgentSpec(
             prompt=without_surrogates(prompt),
             model=model,
@@ -72,12 +73,14 @@ class Admission(NamedTuple):
             ceiling=list(ctx.handlers) if ctx and from_run else None,
         )
 
-    async def with_context(self, spec: AgentSpec, options: ContextOptions) -> AgentSpec:
+    async def with_context(self, spec: AgentSpec, options: ContextOptions, offer: Callable[[str], None]) -> AgentSpec:
+        """`offer` is that of `Contexts.offered`."""
         reference: ContextRef | None = None
         if options.context_handle is not None:
             reference = self.contexts.find(options.context_handle)
         elif options.context is not None:
             reference = await self.contexts.put(options.context)
+            offer(reference.handle)
         if reference and reference.kind == "dataframe" and spec.runtime != "kernel":
             raise HostError('a DataFrame needs runtime="kernel"; or pass frame.to_dict("records")', "invalid_arguments")
         return spec.model_copy(update={"context": reference})

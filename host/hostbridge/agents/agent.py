@@ -26,6 +26,7 @@ class Fields(BaseModel):
     model_config = ConfigDict(defer_build=True)
 
 
+_SUSPENDED = "Suspended"
 F = TypeVar("F", bound=Fields)
 
 
@@ -55,6 +56,7 @@ class Agent:
         self.step = ""  # what it is doing, and the last of what it wrote
         self.text = ""
         self.kept: dict[str, str] = {}  # each family's, as JSON
+        self.revived: float | None = None  # when it was set to go on after it had been stopped
         self.tasks = Tasks()  # they end with it
         self.news = asyncio.Event()  # wakes it while it idles
         # These three are there from its start to its end.
@@ -81,6 +83,8 @@ class Agent:
     def move(self, move: Move, error: HostError | None = None) -> None:
         """The only place where its state changes. `error` is the reason for a cancellation or a failure."""
         self.state = TRANSITIONS[move][self.state]
+        if move == "start" and _SUSPENDED in self.kept:
+            self.keep(_SUSPENDED, None)
         if move != "begin":
             self.error = error
         if self.state in STATUS:
@@ -118,6 +122,17 @@ class Agent:
         else:
             self.kept[key] = text
         self._events.publish(StateChanged(self.id, key, text))
+
+    def suspend_below(self) -> None:
+        """Those at work below it are about to be stopped by no choice of their parents. A resume revives them."""
+        for child in self.children.values():
+            if child.listening:
+                child.keep(_SUSPENDED, "true")
+                child.suspend_below()
+
+    @property
+    def is_suspended(self) -> bool:
+        return self.state is State.INTERRUPTED or (self.state is State.CANCELLED and _SUSPENDED in self.kept)
 
     def subtree(self) -> Iterator["Agent"]:
         yield self

@@ -15,7 +15,7 @@ from hostbridge_protocol.views.table import summary
 from ..broker.plan import Plan
 from ..broker.table import Table
 from ..config import Config
-from ..models.catalog import LOCAL, Catalog
+from ..models.catalog import Catalog
 from ..processes import confinement
 from ..records.agents import AgentSpec, ContextRef
 from ..records.messages import Thinking
@@ -49,10 +49,12 @@ class Briefings(NamedTuple):
 
     async def of(self, spec: AgentSpec, depth: int, has_parent: bool, plan: Plan) -> Briefing:
         config = self.config.agents
-        window = None
+        window = sub_window = None
+        sub_model = self.catalog.for_callee(None, spec.model)
         with contextlib.suppress(HostError):  # the first call reports it, unless that call is replayed
             window = await self.catalog.context_tokens(spec.model)
-        local = spec.model.startswith(LOCAL)
+            sub_window = await self.catalog.context_tokens(sub_model)
+        local = self.catalog.is_local(spec.model)
         small = local or (window is not None and window <= _SMALL_WINDOW_TOKENS)
         short = config.prompt == "short" if config.prompt else small
         action = config.action or ("fence" if local or config.prompt == "short" else "tool")
@@ -69,7 +71,9 @@ class Briefings(NamedTuple):
             has_parent=has_parent,
             can_recurse=depth < config.max_depth and "rlm.ask" in plan.handlers,
             can_call_models="rlm.llm" in plan.handlers,
-            call_chars=window and window * _CHARS_PER_TOKEN // 1000 * 1000,
+            model=spec.model,
+            sub_model=sub_model != spec.model and sub_model,
+            call_chars=sub_window and sub_window * _CHARS_PER_TOKEN // 1000 * 1000,
             max_turns=config.max_turns,
             max_output_chars=config.max_output_chars,
             cell_timeout_s=config.cell_timeout_s,

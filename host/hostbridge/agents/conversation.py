@@ -1,19 +1,17 @@
 """A model and a runtime, talking. A step is one model call and its cells; a turn is the steps up to an answer."""
 
 import asyncio
-import contextlib
 import json
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from hostbridge_protocol import values
 from hostbridge_protocol.errors import HostError
 from hostbridge_protocol.text import clip, one_line
 
 from ..config import AgentsConfig
-from ..models import fences
 from ..models.base import OnText
+from ..models.plain import Misfit, fitting
 from ..records.events import Activity, Answered, Events, MessageAdded
 from ..records.messages import TOOL_NAME, Message, Prompt, Reply, Text, ToolCall
 from ..records.rows import CellRow
@@ -30,7 +28,6 @@ _LARGE_CONTEXT_BYTES = 8 << 20
 _MOST_REPEATS = 3
 
 Complete = Callable[[Prompt, OnText | None], Awaitable[Reply]]
-Misfit = Callable[[Any], Awaitable[str | None]]  # what is wrong with an answer, if anything
 
 
 class Hooks:
@@ -141,8 +138,15 @@ class Conversation:
             self.finished = True
             self._runner.hurry()
 
-    async def restore(self, messages: list[Message], cells: list[CellRow], restarted: bool) -> None:
-        """Go on from a record, in a new runtime."""
+    async def restore(
+        self, messages: list[Message], cells: list[CellRow], system: tuple[str, bool] | None, restarted: bool
+    ) -> None:
+        """Go on from a record, in a new runtime. `system` is the prompt that it had, and whether with the tool."""
+        if system and messages and system[1] != self.briefing.fenced:
+            old = system[0].splitlines()
+            if news := [line for line in self.briefing.system.splitlines() if line not in old]:
+                self._to_tell.append(self._prompts.notice("changed", lines=news))
+            self.briefing = self.briefing._replace(system=system[0])
         start = max((at for at, message in enumerate(messages) if message.role == "summary"), default=0)
         self.messages, notice = messages[start:], self._prompts.notice
         self._runner.count, self._sources = len(cells), [cell.code for cell in cells]
@@ -297,14 +301,7 @@ class Conversation:
             raise HostError(f"the model is stuck: {len(self._refused)} times in a row {said}. {notice}", "max_turns")
 
     async def _take_as_answer(self, message: Message, text: str, refused: list[str]) -> None:
-        value: Any = text
-        problem = None
-        if self._misfit and (problem := await self._misfit(text)):
-            blocks = fences.split(text)[0]
-            with contextlib.suppress(HostError):
-                bare = blocks[0].body if len(blocks) == 1 else text.strip("`").removeprefix("json")
-                value = values.loads(f'{{"value": {bare}}}'.encode(errors="replace"))["value"]
-                problem = await self._misfit(value)
+        value, problem = await fitting(text, self._misfit) if self._misfit else (text, None)
         if problem:
             self._send_back(message, self._prompts.notice("misfit", problem=problem), refused)
         else:
@@ -347,4 +344,9 @@ class Conversation:
 
     def _prompt(self) -> Prompt:
         briefing = self.briefing
-        return Prompt(briefing.system, list(self.messages), not briefing.fenced, briefing.thinking)
+        first = self.messages[0].parts if self.messages else ()
+        shared = int(first[:1] == (Text(briefing.shared),))
+        messages = list(self.messages)
+        return Prompt(
+            briefing.system, messages, not briefing.fenced, briefing.thinking, cache="all", shared_parts=shared
+        )

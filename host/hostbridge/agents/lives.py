@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import logging
+import time
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -17,9 +18,12 @@ from ..models.calls import Account, ModelCalls
 from ..models.ledger import Ledger
 from ..processes.schemas import SchemaChecker
 from ..records.agents import AgentSpec
+from ..records.messages import Message
+from ..records.rows import CellRow
 from ..runtimes.runner import CellRunner
 from ..runtimes.runtime import Runtimes, RuntimeSpec
 from ..skills.catalog import Skills
+from ..store.history import History
 from ..store.store import Store
 from ..util.clock import Clock
 from ..util.tasks import despite_cancellation
@@ -74,6 +78,7 @@ class Lives:
         agent.broker = broker = above.delegate(Caller("agent", agent.id, depth=agent.depth), *grants, clock=clock)
         new_runtime, described = partial(self._runtimes.new, spec.runtime), partial(self._runtime_spec, spec, broker)
         runner = CellRunner(new_runtime, broker, described, clock, self._store.committed)
+        agent.revived = None if agent.state in (State.NEW, State.COMPLETED) else time.time()
         agent.move("start")
         agent.life = asyncio.create_task(self._live(agent, runner, follow_up, None if is_new else restarted))
         return agent.life
@@ -88,7 +93,7 @@ class Lives:
                 turns = Turns(agent, self._families)
                 agent.conversation = conversation = await self._conversation(agent, runner, turns)
                 if restarted is not None:
-                    past = await self._store.read(lambda stored: (stored.messages(agent.id), stored.cells(agent.id)))
+                    past = await self._store.read(partial(_past, agent.id))
                     await conversation.restore(*past, restarted)
                 await turns.run(conversation, follow_up)
         except asyncio.CancelledError:
@@ -99,6 +104,8 @@ class Lives:
             _log.exception("the agent %s failed", agent.name)
             outcome = HostError(f"the agent {agent.name} failed: {describe(error)}", "handler_error")
         agent.move("end", outcome)
+        if outcome:
+            agent.suspend_below()
         try:
             await despite_cancellation(_release(agent, runner))
         finally:
@@ -117,7 +124,7 @@ class Lives:
             return await self._schemas.check_value(spec.output_schema, value, formats=True)
 
         return Conversation(
-            partial(self._models.complete, spec.model, Account(agent.id)),
+            partial(self._models.complete, spec.model, Account(agent.id, revived=agent.revived)),
             runner,
             await self._briefings.of(spec, agent.depth, agent.parent is not None, broker.plan),
             limits=self._config,
@@ -131,6 +138,10 @@ class Lives:
     def _runtime_spec(self, spec: AgentSpec, broker: Broker) -> RuntimeSpec:
         skills = self._skills.index() if "skills.files" in broker.plan.handlers else []
         return RuntimeSpec(spec.context.handle if spec.context else None, skills, spec.image)
+
+
+def _past(agent_id: str, history: History) -> tuple[list[Message], list[CellRow], tuple[str, bool] | None]:
+    return history.messages(agent_id), history.cells(agent_id), history.system_prompt(agent_id)
 
 
 async def _release(agent: Agent, runner: CellRunner) -> None:

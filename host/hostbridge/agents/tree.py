@@ -77,8 +77,8 @@ class Tree:
         if agent.spec:
             self._start(agent, follow_up, restarted)
         for child in agent.children.values():
-            if child.state is State.INTERRUPTED:
-                self.revive(child)
+            if child.is_suspended:
+                self.revive(child, restarted=restarted)
 
     def mend(self, agent: Agent, problem: str) -> None:
         """Send an answer back. If the agent is at work again already, another caller has done so."""
@@ -97,13 +97,18 @@ class Tree:
             raise HostError(str(agent.error), agent.error.code)
         return await self._store.read(lambda history: history.answer(agent.id))
 
-    async def delete(self, child: Agent) -> None:
+    def retire(self, child: Agent) -> None:
+        """Free its name. Its record stays."""
         assert child.parent is not None
         del child.parent.children[child.name]
         child.deleted = True
         child.cancel("it was deleted")
         child.announce()
-        await child.wait()
+
+    def suspend(self) -> None:
+        """The session is about to close."""
+        for root in self.roots:
+            root.suspend_below()
 
     async def wait(self) -> None:
         while self._living:

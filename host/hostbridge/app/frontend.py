@@ -51,7 +51,7 @@ async def serve(lifeline: socket.socket) -> None:
         host = None
         try:
             host = await exits.enter_async_context(Host(sources.load(), approver=approver))
-            port, greeting = host.broker, {"skills": host.skills.index(with_folders=True)}
+            port, greeting = host.broker, {"skills": host.skills.index(with_folders=True), "keys": host.key_variables}
             approver.broker = host.broker
         except ConfigError as error:
             logging.getLogger("hostbridge").error("%s", redact(str(error)))

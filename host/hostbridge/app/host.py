@@ -1,8 +1,10 @@
 """The host of one session: its parts, put together. No part sees this whole; each is given what it uses."""
 
 import contextlib
+import hashlib
 import inspect
 import logging
+import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -22,6 +24,8 @@ from ..broker.plan import granted
 from ..broker.table import Table
 from ..config.sources import LOCAL_FILE, Loaded
 from ..handlers.agents import Agents
+from ..handlers.batches import KeptWork
+from ..handlers.budget import Budget
 from ..handlers.compaction import Compaction
 from ..handlers.describe import describe
 from ..handlers.goals import Goals
@@ -41,18 +45,19 @@ from ..processes import confinement, descriptors, recipes
 from ..processes.schemas import SchemaChecker
 from ..processes.template import ForkTemplate
 from ..records.events import Events
-from ..records.messages import Reply
 from ..records.rows import SessionRow
-from ..reports.live import CellViews
+from ..reports.live import CellViews, Stalls
 from ..runtimes.admission import RuntimeAdmission
 from ..runtimes.local import LocalRuntimes
 from ..runtimes.runtime import Runtimes
 from ..sandbox.run.service import Sandboxes
 from ..skills.catalog import Skills
+from ..store.batches import Batches
 from ..store.contexts import Contexts
+from ..store.recall import StoredReplies
 from ..store.recorder import Recorder
 from ..store.store import Store, new_session_id
-from ..util import paths
+from ..util import paths, secrets
 
 # What a resume takes from the session's record. None of it is secret.
 RESUMED_SETTINGS = {"model", "agents", "budget", "features", "models"}
@@ -73,9 +78,13 @@ class Host:
         approver: Approver | None = None,
         model: Model | None = None,
         resumed: Resumed | None = None,
+        folder: str | os.PathLike[str] | None = None,
     ) -> None:
         self.config = config = descriptors.fitted(loaded.config)
         self.resumed = resumed
+        self.folder = os.path.abspath(folder or os.curdir)  # where the person's cells run
+        self.key_variables = [named.api_key_env for named in config.models.named.values() if named.api_key_env]
+        secrets.also_in(self.key_variables)
         self._loaded = loaded
         self._sources = [*config.handlers, *handlers]
         self._exits = contextlib.AsyncExitStack()
@@ -93,9 +102,8 @@ class Host:
         )
 
         self.catalog = Catalog(config, model, loaded.hint)
-        self.ledger = Ledger(config.budget)
-        recall = self._recall if resumed or config.models.replay_cache else None
-        self.models = ModelCalls(config, self.catalog, self.ledger, events, store.committed, recall)
+        self.ledger = Ledger(config.budget, events)
+        self.models = ModelCalls(config, self.catalog, self.ledger, events, store.committed, StoredReplies(store))
 
         self.schemas = SchemaChecker()
         self.policy = self._policy()
@@ -127,7 +135,8 @@ class Host:
             self.families,
         )
         self.tree = Tree(self.broker, lives, store, prompts)
-        CellViews(self.tree.agents, events)
+        self.stalls = Stalls(events)
+        CellViews(self.tree.agents, events, self.stalls)
         self.families += self._families(prompts)
         built_in = [describe, *(entry for family in self.families for entry in family.handlers())]
         self.table.update(built_in=collect(built_in, check=False))
@@ -137,6 +146,7 @@ class Host:
         parts: list[Any] = [self.store, self.contexts, self.catalog, self.schemas, self.kernel_template, self.sandboxes]
         for part in (*parts, *self.families, self.runtimes, self.tree, self.broker):
             self._exits.push_async_callback(part.close)
+        self._exits.callback(self.tree.suspend)
         try:
             await self.tree.open(self.resumed is not None)
             if self.resumed:  # read again, now that no other host can add to it
@@ -176,9 +186,19 @@ class Host:
     def _families(self, prompts: Prompts) -> Iterator[Family]:
         """Their order is the order of their hooks."""
         config, agents, features = self.config, self.tree.agents, self.config.features
-        yield Agents(self.tree, self.admission, self.store, self.events)
+        yield (kept := KeptWork(agents, Batches(self.store), self.folder))
+        yield Agents(self.tree, self.admission, self.store, self.events, kept, self._tools_digest)
+        yield Budget(agents, self.ledger, self.events)
         yield Models(
-            agents, self.catalog, self.models, self.ledger, self.events, config.agents.max_model_calls_in_flight
+            agents,
+            self.catalog,
+            self.models,
+            self.ledger,
+            self.events,
+            config.agents.max_model_calls_in_flight,
+            self.schemas,
+            prompts,
+            kept,
         )
         yield RuntimeNeeds(agents, self.contexts)
         yield Runs(agents, self.sandboxes, config.agents.grants)
@@ -221,9 +241,15 @@ class Host:
         self.table.update(own=collect(self._sources, reload=True))
         self.skills.load(self._handler_files())
 
-    async def _recall(self, key: str) -> Reply | None:
-        within = None if self.config.models.replay_cache else self.store.session_id
-        return await self.store.read(lambda history: history.recorded_reply(key, within))
+    def _tools_digest(self) -> bytes:
+        digest = hashlib.sha256(repr(self.config.agents.grants).encode())
+        for skill in self.skills.index():
+            for name, data in self.skills.files(self.skills.find(skill["name"])).items():
+                digest.update(f"{name} {len(data)} ".encode(errors="surrogateescape") + data)
+        for file in sorted(self._handler_files()) if self.config.agents.grants else ():
+            with contextlib.suppress(OSError):
+                digest.update(file.read_bytes())
+        return digest.digest()
 
     def _handler_files(self) -> list[Path]:
         functions = (inspect.unwrap(entry.function) for entry in self.table.own.values())

@@ -51,10 +51,10 @@ class Session:
         resumed = None if resume is None else _look_up(resume)
         file, base = (Path(path) if path else None for path in (config, base_config))
         loaded = sources.load(file, [resumed.session.settings if resumed else {}, settings], base)
-        self._host = host = Host(loaded, handlers, approver, model, resumed)
+        self._host = host = Host(loaded, handlers, approver, model, resumed, cwd)
         self._with_kernel = kernel
         self._runner = CellRunner(
-            partial(PersonRuntime, host.kernel_template, os.path.abspath(cwd or os.curdir)),
+            partial(PersonRuntime, host.kernel_template, host.folder, host.key_variables),
             host.broker,
             lambda: RuntimeSpec(skills=host.skills.index(with_folders=True)),
         )
@@ -70,6 +70,11 @@ class Session:
     def usage(self) -> Usage:
         """Of the whole tree."""
         return self._host.ledger.usage
+
+    @property
+    def waiting(self) -> list[str]:
+        """What its model calls are waiting for just now, such as a rate limit."""
+        return self._host.stalls.lines()
 
     @property
     def sandbox(self) -> Sandbox:
@@ -102,6 +107,7 @@ class Session:
     async def __aexit__(self, *exception: object) -> None:
         self._open = False
         try:
+            self._host.tree.suspend()
             await self._host.broker.close()
             await self._runner.close()
         finally:
@@ -147,8 +153,8 @@ class Session:
         spec = await admission.admit(prompt, checked, None, None)
         if context is not None:
             checked.context_handle = (await admission.contexts.put(context)).handle
-        with admission.contexts.offered([checked.context_handle]):
-            root = self._host.tree.spawn(await admission.with_context(spec, checked), None, checked.name)
+        with admission.contexts.offered([checked.context_handle]) as offer:
+            root = self._host.tree.spawn(await admission.with_context(spec, checked, offer), None, checked.name)
 
         async def send_back(problem: str) -> Any:
             self._host.tree.mend(root, problem)

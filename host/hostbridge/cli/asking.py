@@ -81,8 +81,10 @@ def drive(work: Callable[[Session], Awaitable[Any]], **keywords: Any) -> None:
                 with _live_tree(session, approver):
                     return await work(session)
         finally:
-            if session.usage.calls:
+            if session.usage.calls or session.usage.replayed_calls:
                 click.secho(f"Session {session.id} · {usage_text(session.usage.to_dict())}", dim=True, err=True)
+            if any(root.error and root.error.code in ("cancelled", "budget_exceeded") for root in session.roots[-1:]):
+                click.secho(f"What was paid for is kept. To go on: hostbridge sessions resume {session.id}", err=True)
 
     try:
         with contextlib.redirect_stdout(sys.stderr):
@@ -115,7 +117,7 @@ def _live_tree(session: Session, approver: TerminalApprover | None) -> Iterator[
 
     def draw() -> Text:
         view.agents = dict.fromkeys(session.roots[-1:])
-        return Text(tree_text(view.snapshot()) if view.agents else "", no_wrap=True, overflow="ellipsis")
+        return Text(tree_text(view.snapshot(session.waiting)) if view.agents else "", no_wrap=True, overflow="ellipsis")
 
     async def redraw() -> None:
         while True:

@@ -28,6 +28,7 @@ class AgentsConfig(Section):
     runtime: RuntimeName | None = None  # kernel where the system can confine one, else sandbox
     action: Literal["tool", "fence"] | None = None  # tool, but fence with the short prompt
     prompt: Literal["full", "short"] | None = None  # full, but short for a local model or a small context window
+    sub_model: str | None = None
     max_depth: Count = 2
     max_live: Positive = 64
     max_turns: Positive = 30
@@ -55,10 +56,27 @@ class Price(Section):
 
     input: Annotated[float, Field(ge=0)]
     output: Annotated[float, Field(ge=0)]
+    cache_read: Annotated[float, Field(ge=0)] | None = None  # as `input`
+    cache_write: Annotated[float, Field(ge=0)] | None = None  # 1.25 times `input`
+
+
+class NamedModel(Section):
+    """A model with settings of its own. Those that it leaves out are the `[models]` section's."""
+
+    model: str
+    base_url: str | None = None
+    api_key_env: Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")] | None = None
+    temperature: float | None = None
+    thinking: bool | Literal["minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    max_output_tokens: Positive | None = None
+    context_tokens: Positive | None = None
+    max_in_flight: Positive | None = None
+    price: Price | None = None
 
 
 class ModelsConfig(Section):
     allowed: list[str] = []
+    named: dict[Annotated[str, Field(pattern=r"^[^:\s]+$")], NamedModel] = {}
     prices: dict[str, Price] = {}
     replay_cache: bool = False
     max_output_tokens: Positive | None = None
@@ -66,6 +84,7 @@ class ModelsConfig(Section):
     temperature: float | None = None
     retries: Count = 3
     timeout_s: Amount = 600
+    patience_s: Amount = 900
 
 
 class ApprovalConfig(Section):

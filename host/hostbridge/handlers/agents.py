@@ -1,11 +1,14 @@
 """`rlm.*`: sub-agents."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Annotated, Any
 
 from pydantic import Field
 
 from hostbridge_protocol import envelopes
+from hostbridge_protocol.envelopes import Envelope
 from hostbridge_protocol.errors import HostError
 
 from ..agents.admission import Admission, ChildOptions, ContextOptions
@@ -14,9 +17,10 @@ from ..agents.family import Family
 from ..agents.tree import MAX_WAITING, Tree
 from ..broker.context import Context
 from ..broker.handler import handler
-from ..records.agents import Status
+from ..records.agents import AgentSpec, Status
 from ..records.events import Events
 from ..store.store import Store
+from .batches import KeptWork
 from .waits import waiting
 
 Text = Annotated[str, Field(min_length=1)]
@@ -40,12 +44,17 @@ class Deleted(Fields):
 
 
 class Agents(Family):
-    def __init__(self, tree: Tree, admission: Admission, store: Store, events: Events) -> None:
+    def __init__(
+        self, tree: Tree, admission: Admission, store: Store, events: Events, kept: KeptWork, tools: Callable[[], bytes]
+    ) -> None:
+        """`tools` gives a hash of the skills and handlers that agents have."""
         super().__init__(tree.agents)
         self._tree = tree
         self._admission = admission
         self._store = store
         self._events = events
+        self._kept = kept
+        self._tools = tools
 
     @handler("rlm.run")
     async def run(self, prompt: Text, ctx: Context, kwargs: ChildOptions | None = None) -> ChildFacts:
@@ -89,24 +98,49 @@ class Agents(Family):
         items: Annotated[list[ContextOptions], Field(max_length=MAX_WAITING)],
         ctx: Context,
         kwargs: ChildOptions | None = None,
+        fresh: bool = False,
+        checked: bool = False,
     ) -> list[dict[str, Any]]:
         """Start one sub-agent per item, and reply with each one's `ok` or `error` envelope, in order."""
         tree, parent, options = self._tree, self.caller(ctx), kwargs or ChildOptions()
         names = [options.name and f"{options.name}-{index}" for index in range(len(items))]
-        with self._admission.contexts.offered(item.context_handle for item in items):
+        replies: list[Envelope] = [{}] * len(items)
+        async with contextlib.AsyncExitStack() as exits:
+            offered = exits.enter_context(self._admission.contexts.offered(item.context_handle for item in items))
             if options.context is not None or options.context_handle:
                 raise HostError("in a map each item is the context; kwargs cannot hold one", "invalid_arguments")
-            spec = await self._admission.admit(prompt, options, parent, ctx)
-            tree.check_room(parent, names)
-            specs = [await self._admission.with_context(spec, item) for item in items]
-            tree.check_room(parent, names)  # all of them start, or none
-            children = [tree.spawn(spec, parent, name) for spec, name in zip(specs, names, strict=True)]
-        await self._see_through(children, ctx)
-        answers = await self._store.read(lambda history: [history.answer(child.id) for child in children])
-        return [
-            (envelopes.failure(child.error) if child.error else envelopes.success(answer)) | {"rlm_child_id": child.id}
-            for child, answer in zip(children, answers, strict=True)
-        ]
+            common = await self._admission.admit(prompt, options, parent, ctx)
+            tree.check_room(parent, [None] * len(items))
+            specs = [await self._admission.with_context(common, item, offered) for item in items]
+            request = partial(self._request, common, specs, options.name)
+            batch = await exits.enter_async_context(self._kept.keeping(ctx, replies, request, fresh, checked))
+            kept = batch.answers if batch else {}
+            missing = [at for at in range(len(items)) if at not in kept]
+            for earlier in (parent.children.get(names[at] or "") for at in missing):
+                if batch and earlier and earlier.life is None and (kept or earlier.error):  # of the run before
+                    tree.retire(earlier)
+            tree.check_room(parent, [names[at] for at in missing])  # all of them start, or none
+            children = {at: tree.spawn(specs[at], parent, names[at]) for at in missing}
+            if batch:
+                for at, child in children.items():
+                    batch.assigned(at, child.id)
+                for at, answer in kept.items():
+                    replies[at] = envelopes.success(answer) | {"rlm_child_id": batch.agents.get(at)}
+            await self._see_through(list(children.values()), ctx, len(kept))
+            answers = await self._store.read(lambda history: [history.answer(one.id) for one in children.values()])
+            for (at, child), answer in zip(children.items(), answers, strict=True):
+                outcome = envelopes.failure(child.error) if child.error else envelopes.success(answer)
+                replies[at] = outcome | {"rlm_child_id": child.id}
+        return replies
+
+    @handler("rlm.resume", audience="cells")
+    async def resume(self, target: str, ctx: Context) -> ChildFacts:
+        """Let a child that has failed or was cancelled go on from where it stopped, with its history."""
+        child = self._tree.child(self.caller(ctx), target)
+        if child.life is None and child.error:
+            self._tree.check_room(child.parent, [None])
+            self._tree.revive(child, restarted=False)
+        return self._facts(child, ctx)
 
     @handler("rlm.cancel")
     async def cancel(self, target: str, ctx: Context) -> ChildFacts:
@@ -125,7 +159,8 @@ class Agents(Family):
     async def delete_subagent(self, target: str, ctx: Context) -> Deleted:
         """Cancel a child and free its name. Its record stays in the store."""
         child = self._tree.child(self.caller(ctx), target)
-        await self._tree.delete(child)
+        self._tree.retire(child)
+        await child.wait()
         return Deleted(subagent=self._facts(child, ctx))
 
     @handler("rlm.inspect", effect="pure")
@@ -135,15 +170,22 @@ class Agents(Family):
         row = child.row()._replace(usage=child.tree_usage)
         return await self._store.read(lambda history: history.view(row, _CELLS_SHOWN))
 
+    def _request(self, common: AgentSpec, specs: list[AgentSpec], name: str | None) -> list[Any]:
+        """All that makes a map the same map."""
+        options = common.model_dump(exclude={"cell_id", "cell_source"})
+        catalog, contexts = self._admission.catalog, [spec.context and spec.context.handle for spec in specs]
+        models = [catalog.identity(model) for model in (common.model, catalog.for_callee(None, common.model))]
+        return ["map", options, name, models, contexts, self._tools()]
+
     async def _spawn(self, prompt: str, options: ChildOptions | None, ctx: Context) -> Agent:
         parent, options = self.caller(ctx), options or ChildOptions()
-        with self._admission.contexts.offered([options.context_handle]):
+        with self._admission.contexts.offered([options.context_handle]) as offered:
             spec = await self._admission.admit(prompt, options, parent, ctx)
             self._tree.check_room(parent, [options.name])
-            return self._tree.spawn(await self._admission.with_context(spec, options), parent, options.name)
+            return self._tree.spawn(await self._admission.with_context(spec, options, offered), parent, options.name)
 
-    async def _see_through(self, children: Sequence[Agent], ctx: Context) -> None:
-        with waiting(self._events, ctx, children):
+    async def _see_through(self, children: Sequence[Agent], ctx: Context, kept: int = 0) -> None:
+        with waiting(self._events, ctx, children, kept=kept):
             try:
                 for child in children:
                     await child.wait()

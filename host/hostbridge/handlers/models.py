@@ -1,9 +1,10 @@
 """`rlm.llm`, `rlm.find_models` and `model.info`: models, with no runtime."""
 
 import asyncio
-import contextlib
+import json
 import weakref
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -11,21 +12,33 @@ from pydantic import Field
 from hostbridge_protocol import envelopes
 from hostbridge_protocol.envelopes import Envelope
 from hostbridge_protocol.errors import HostError
-from hostbridge_protocol.text import clip
 
-from ..agents.agent import Agent
+from ..agents.agent import Agent, Fields
 from ..agents.family import Family
+from ..agents.prompting import Prompts
 from ..broker.context import Context
 from ..broker.handler import handler
+from ..models import plain
 from ..models.calls import Account, ModelCalls
 from ..models.catalog import Catalog
 from ..models.ledger import Ledger
+from ..processes.schemas import SchemaChecker
 from ..records.events import Events, ItemSettled
-from ..records.messages import Message, Prompt, Thinking
+from ..records.messages import Prompt, Reply, Thinking
+from ..store.batches import Batch
+from .batches import KeptWork
 from .waits import waiting
 
 _MAX_PROMPTS = 100_000
+_MAX_IMAGES = 100
 _FREE_CALLS = 100  # of one agent, before its share is looked at
+
+
+class Rejected(Fields):
+    """An earlier answer to the prompt, which the caller's own validators have refused."""
+
+    answer: Any
+    problem: Annotated[str, Field(max_length=10_000)]
 
 
 class Models(Family):
@@ -37,6 +50,9 @@ class Models(Family):
         ledger: Ledger,
         events: Events,
         in_flight: int,
+        schemas: SchemaChecker,
+        prompts: Prompts,
+        kept: KeptWork,
     ) -> None:
         super().__init__(agents)
         self._catalog = catalog
@@ -44,6 +60,9 @@ class Models(Family):
         self._ledger = ledger
         self._events = events
         self._in_flight = in_flight
+        self._schemas = schemas
+        self._prompts = prompts
+        self._kept = kept
         self._queues: weakref.WeakKeyDictionary[Agent, asyncio.Semaphore] = weakref.WeakKeyDictionary()
 
     @handler("rlm.llm", effect="external_read", timeout_s=None)
@@ -54,29 +73,58 @@ class Models(Family):
         model: str | None = None,
         system: str | None = None,
         thinking: Thinking | None = None,
+        temperature: Annotated[float, Field(ge=0, le=2)] | None = None,
+        max_tokens: Annotated[int, Field(gt=0)] | None = None,
+        output_schema: dict[str, Any] | bool | None = None,
+        attachments: Annotated[list[bytes], Field(max_length=_MAX_IMAGES)] | None = None,
+        fresh: bool = False,
+        checked: bool = False,
+        rejected: Rejected | None = None,
     ) -> list[dict[str, Any]]:
         """One plain model call per prompt. Replies with each one's `ok` or `error` envelope, in order."""
         agent = self.caller(ctx)
-        name = self._catalog.choose(model or (agent.spec.model if agent.spec else None))
+        name = self._catalog.for_callee(model, agent.spec.model if agent.spec else None)
+        misfit, system = None, system or ""
+        if output_schema is not None:
+            if problem := await self._schemas.check_schema(output_schema):
+                raise HostError(f"output_schema is not usable: {problem}", "invalid_arguments")
+            misfit = partial(self._schemas.check_value, output_schema, formats=True)
+            system = f"{system}\n\n{self._prompts.notice('schema', schema=json.dumps(output_schema))}".lstrip()
+        common = Prompt(system, [], False, thinking, temperature, max_tokens, output_schema=output_schema)
+        prompt_at = plain.prompts(common, prompts, list(map(plain.image, attachments or ())))
         replies: list[Envelope] = [{}] * len(prompts)
-        left = iter(enumerate(prompts))
 
-        async def work(account: Account) -> None:
-            for index, text in left:
-                prompt = Prompt(system or "", [Message("user", text)], thinking=thinking)
+        def request() -> list[Any]:
+            options = [self._catalog.identity(name), system, thinking, temperature, max_tokens]
+            return ["llm", options, *(attachments or ()), *prompts]
+
+        async def work(account: Account, left: Iterator[int], batch: Batch | None) -> None:
+            for at in left:
+                prompt = prompt_at(at)
+                if rejected:
+                    prompt = plain.with_objection(prompt, rejected.answer, self._objection(rejected.problem))
                 try:
-                    async with self._share(agent):
-                        reply = await self._calls.complete(name, account, prompt)
-                    replies[index] = envelopes.success(_whole_text(reply.message))
+                    answer = await plain.answer(
+                        partial(self._call, agent, name, account), prompt, misfit, self._objection
+                    )
                 except HostError as error:
-                    replies[index] = envelopes.failure(error)
+                    replies[at] = envelopes.failure(error)
+                else:
+                    replies[at] = envelopes.success(answer)
+                    if batch:
+                        batch.answered(at, answer)
                 if account.wait:
                     self._events.publish(ItemSettled(account.wait))
 
-        with waiting(self._events, ctx, calls=len(prompts)) as wait:
-            async with asyncio.TaskGroup() as workers:
-                for _ in range(min(len(prompts), self._in_flight)):
-                    workers.create_task(work(Account(agent.id, wait)))
+        async with self._kept.keeping(ctx, replies, request, fresh, checked) as batch:
+            for at, answer in batch.answers.items() if batch else ():
+                replies[at] = envelopes.success(answer)
+            missing = [at for at, reply in enumerate(replies) if not reply]
+            with waiting(self._events, ctx, calls=len(missing), kept=len(prompts) - len(missing)) as wait:
+                left = iter(missing)
+                async with asyncio.TaskGroup() as workers:
+                    for _ in missing[: self._in_flight]:
+                        workers.create_task(work(Account(agent.id, wait, agent.revived), left, batch))
         return replies
 
     @handler("rlm.find_models", effect="pure")
@@ -95,12 +143,13 @@ class Models(Family):
             return {**_model_facts(name), "input": ["text"]}
         return {"id": None, "provider": None, "name": None, "input": []}
 
-    @contextlib.asynccontextmanager
-    async def _share(self, agent: Agent) -> AsyncIterator[None]:
+    def _objection(self, problem: str) -> str:
+        return self._prompts.notice("misfit_reply", problem=problem)
+
+    async def _call(self, agent: Agent, name: str, account: Account, prompt: Prompt) -> Reply:
         """An agent that floods the host with plain calls neither queues ahead of the others nor spends their calls."""
         if agent.spec is None:
-            yield
-            return
+            return await self._calls.complete(name, account, prompt)
         if agent not in self._queues:
             self._queues[agent] = asyncio.Semaphore(self._in_flight)
         async with self._queues[agent]:
@@ -108,18 +157,9 @@ class Models(Family):
             if agent.usage.calls >= max(left, _FREE_CALLS):
                 why = f"it has made {agent.usage.calls:,} model calls, and only {left:,} are left for all other agents"
                 raise HostError(f"this agent's share is spent: {why} (budget.calls)", "budget_exceeded")
-            yield
+            return await self._calls.complete(name, account, prompt)
 
 
 def _model_facts(name: str) -> dict[str, str]:
     provider, _, bare = name.partition(":")
     return {"id": name, "provider": provider, "name": bare or name}
-
-
-def _whole_text(message: Message) -> str:
-    if message.truncated:
-        cut = "the reply was cut off at the length limit (models.max_output_tokens, or what the budget had left)"
-        raise HostError(f"{cut}: {clip(message.text, 8000)}", "output_truncated")
-    if not message.text.strip():
-        raise HostError("the model's reply was empty", "model_error")
-    return message.text

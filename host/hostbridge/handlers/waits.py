@@ -9,13 +9,15 @@ from ..records.events import Events, Wait, WaitBegan, WaitEnded
 
 
 @contextlib.contextmanager
-def waiting(events: Events, ctx: Context, agents: Sequence[Agent] = (), calls: int = 0) -> Iterator[Wait | None]:
+def waiting(
+    events: Events, ctx: Context, agents: Sequence[Agent] = (), calls: int = 0, kept: int = 0
+) -> Iterator[Wait | None]:
     """The time counts against no limit of the caller's. Only the person's waits are shown: nobody watches the rest."""
     with ctx.waiting():
-        if not ctx.caller.is_person or calls == 1:
+        if not ctx.caller.is_person:
             yield None
             return
-        wait = Wait(ctx.cell_id, ctx.emit, [agent.id for agent in agents], calls)
+        wait = Wait(ctx.cell_id, ctx.emit, [agent.id for agent in agents], calls, kept)
         events.publish(WaitBegan(wait))
         try:
             yield wait

@@ -1,7 +1,7 @@
 """What the host needs of a model."""
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import Literal, Protocol
 
 from hostbridge_protocol.errors import Code, HostError
 
@@ -31,11 +31,15 @@ class ModelError(HostError):
         retry_after: float | None = None,
         billed: bool = False,
         counts: Reply | None = None,
+        busy: Literal["rate limit", "outage"] | None = None,
     ) -> None:
         super().__init__(message, code)
         self.retry_after = retry_after  # None if trying again is pointless
         self.billed = billed or counts is not None
         self.counts = counts
+        self.busy = busy  # it takes nothing just now, and all calls to it should wait
+        self.unreachable = False
+        self.cap_too_large = False
 
 
 def refused(name: str, reason: str, counts: Reply | None, billed: bool = False) -> ModelError:

@@ -1,30 +1,37 @@
-"""A model call from end to end: replay, a slot, a reservation, the record, the attempt, and retries."""
+"""A model call from end to end: replay, a place in its endpoint's queue, a reservation, the record, and retries."""
 
 import asyncio
 import collections
-import hashlib
-import json
+import contextlib
 import os
 import random
-from collections.abc import Awaitable, Callable
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
-from ..config import Config
-from ..records.events import Commit, Events, ModelCallEnded, ModelCallStarted, Wait
-from ..records.messages import Prompt, Reply
+from hostbridge_protocol.text import one_line
+
+from ..config import Config, NamedModel
+from ..records.events import Commit, Events, ModelCallEnded, ModelCallStarted, Stalled, Wait
+from ..records.messages import Message, Prompt, Reply
+from ..records.rows import Recorded
 from ..records.usage import Usage
 from ..util.secrets import redact
+from . import allowance, prefixes, progress
 from .base import Model, ModelError, OnText
+from .caps import Caps
 from .catalog import Catalog
 from .cleaning import clean_prompt, clean_reply, encodable
-from .ledger import Ledger
+from .governor import Busy, Governor, Ticket
+from .ledger import Ledger, Reservation
+from .replays import Recall, Replays
 
-_DEFAULT_OUTPUT_TOKENS = 4096  # sent as the cap only when a token or dollar budget needs one
+_UNCAPPED_TOKENS = 4096  # reserved where no budget needs a cap
+_LOST_TOKENS = 256  # taken to have been written of a reply that a crash has cut off
 _FIRST_BACKOFF_S = 0.25
 _LONGEST_BACKOFF_S = 60
-
-Recall = Callable[[str], Awaitable[Reply | None]]  # the recorded reply to a request, by its key
+_TRIES_AT_THE_FRONT = 3
 
 
 class Account(NamedTuple):
@@ -32,93 +39,244 @@ class Account(NamedTuple):
 
     agent_id: str
     wait: Wait | None = None
+    revived: float | None = None  # when the agent was set to go on after it had been stopped
+
+
+@dataclass
+class _Call:
+    name: str
+    model: Model
+    prompt: Prompt
+    key: str
+    account: Account
+    on_text: OnText | None
+    governor: Governor
+    window: int | None = None  # looked up only under a budget
+    on_begun: Callable[[], None] = lambda: None
+
+
+class _Again(Exception):
+    """The cap that we chose was wrong, and the next attempt has another."""
 
 
 class ModelCalls:
     def __init__(
-        self, config: Config, catalog: Catalog, ledger: Ledger, events: Events, commit: Commit, recall: Recall | None
+        self, config: Config, catalog: Catalog, ledger: Ledger, events: Events, commit: Commit, recall: Recall
     ) -> None:
         self._config = config.models
+        self._most_in_flight = config.agents.max_model_calls_in_flight
         self._catalog = catalog
         self._ledger = ledger
         self._events = events
         self._commit = commit
-        self._recall = recall
-        self._slots = asyncio.Semaphore(config.agents.max_model_calls_in_flight)
-        self._asked: collections.Counter[bytes] = collections.Counter()
+        self._replays = Replays(recall, config.models.replay_cache)
+        self._prefixes = prefixes.Prefixes()
+        self._slots = asyncio.Semaphore(self._most_in_flight)
+        self._model_slots: dict[str, asyncio.Semaphore] = {}
+        self._governors: dict[str, Governor] = {}
+        self._caps: dict[str, Caps] = collections.defaultdict(Caps)
 
     async def complete(self, name: str, account: Account, prompt: Prompt, on_text: OnText | None = None) -> Reply:
         """A caller with no `on_text` holds no conversation, and so is never given an interim reply."""
-        prompt = replace(prompt, temperature=self._config.temperature, max_tokens=self._config.max_output_tokens)
-        prompt = clean_prompt(prompt)
-        key = self._key(name, prompt)
-        if self._recall and (recorded := await self._recall(key)):
-            return clean_reply(recorded, prompt)
-        model = await self._catalog.open(name)
-        attempts = 0
-        async with self._ledger.working():
-            while True:
-                try:
-                    async with self._slots:
-                        return await self._attempt(model, prompt, key, account, on_text)
-                except ModelError as error:
-                    attempts += 1
-                    if error.retry_after is None or attempts > self._config.retries:
-                        tries = f" (after {attempts} attempts)" if attempts > 1 else ""
-                        raise ModelError(redact(encodable(f"{error}{tries}")), error.code) from None
-                    backoff = _FIRST_BACKOFF_S * 2 ** (attempts - 1) * random.uniform(1, 1.5)
-                    await asyncio.sleep(min(_LONGEST_BACKOFF_S, max(backoff, error.retry_after)))
+        settings = self._catalog.settings(name)
+        prompt = clean_prompt(_with_defaults(prompt, settings))
+        key = self._replays.key(name, prompt)
+        try:
+            if recorded := await self._replays.find(key, account.agent_id, account.revived):
+                return self._replay(name, account, prompt, recorded, on_text is not None)
+            model = await self._catalog.open(name, priced=self._ledger.budget.usd is not None)
+            call = _Call(name, model, prompt, key, account, on_text, self._governor(name, model))
+            if self._ledger.caps_output:
+                call.window = await self._catalog.context_tokens(name)
+            async with contextlib.AsyncExitStack() as exits:
+                await exits.enter_async_context(self._ledger.working())
+                if most := settings.max_in_flight:
+                    await exits.enter_async_context(self._model_slots.setdefault(name, asyncio.Semaphore(most)))
+                if self._shares_a_prefix(call):
+                    call.on_begun = await exits.enter_async_context(self._prefixes.in_turn(name, call.prompt))
+                return await self._persist(call)
+        except BaseException:
+            self._replays.give_back(key)
+            raise
 
-    async def _attempt(self, model: Model, prompt: Prompt, key: str, account: Account, on_text: OnText | None) -> Reply:
-        def cost(inputs: int, outputs: int, reply: Reply | None = None) -> float:
-            return self._catalog.cost(model, inputs, outputs, reply) or 0.0
+    def _shares_a_prefix(self, call: _Call) -> bool:
+        """A long system prompt that comes again, one call at a time, is worth caching too."""
+        prompt = call.prompt
+        size = Prompt(prompt.system, [Message("user", parts=prompt.shared)]).size()
+        if not getattr(call.model, "caches", False) or size < prefixes.SHORTEST:
+            return False
+        if prompt.cache is None and self._prefixes.is_known(call.name, prompt):
+            call.prompt = replace(prompt, cache="prefix")
+        self._prefixes.note(call.name, prompt)
+        return call.prompt.cache is not None
 
-        def charge_for(counts: Reply | None) -> Usage:
-            if counts is None or counts.input_tokens is None or counts.output_tokens is None:
-                return reservation.worst
-            tokens = counts.input_tokens, counts.output_tokens
-            return Usage(1, *tokens, cost(*tokens, counts), 0, 0, counts.cache_read_tokens, counts.cache_write_tokens)
+    async def _persist(self, call: _Call) -> Reply:
+        governor, config = call.governor, self._config
+        # An agent's first call starts it. All others are of work that has begun, and holds a runtime or a person.
+        urgent = call.on_text is None or len(call.prompt.messages) > 1
+        place, failures, refusals, paused_s = governor.place(urgent), 0, 0, 0.0
+        while True:
+            ticket = await governor.admit(place)
+            try:
+                async with self._slots:
+                    return await self._attempt(call, ticket)
+            except _Again:
+                continue
+            except ModelError as error:
+                failure = error
+                if busy := error.busy or ("outage" if error.unreachable and governor.has_answered else None):
+                    paused_s += governor.refused(ticket, busy, min(error.retry_after or 0, config.patience_s))
+            finally:
+                governor.release(ticket)
+            if busy:
+                self._check_patience(call, failure, busy, paused_s)
+                if (refusals := refusals + 1) % _TRIES_AT_THE_FRONT == 0 and governor.failing_s > 1:
+                    place = governor.place(urgent)  # it may be this request that the endpoint will not take
+                continue
+            if failure.retry_after is None or (failures := failures + 1) > config.retries:
+                tries = f" (after {failures} attempts; see models.retries)" if failures > 1 else ""
+                raise _told(f"{failure}{tries}", failure)
+            backoff_s = _FIRST_BACKOFF_S * 2 ** (failures - 1) * random.uniform(1, 1.5)
+            await self._back_off(call, failure, min(_LONGEST_BACKOFF_S, max(backoff_s, failure.retry_after)))
 
-        input_tokens = prompt.most_input_tokens or prompt.size()
-        reservation = await self._ledger.reserve(input_tokens, prompt.max_tokens or _DEFAULT_OUTPUT_TOKENS, cost)
+    def _check_patience(self, call: _Call, failure: ModelError, busy: Busy, paused_s: float) -> None:
+        limit = self._config.patience_s
+        all_over = call.governor.failing_s + (failure.retry_after or 0) > limit
+        if all_over or paused_s > limit:
+            why = (
+                f"This {busy} lasts longer than the {limit:g} s that a call waits (models.patience_s); try again later."
+            )
+            error = _told(f"{failure} {why}", failure)
+            if all_over:
+                call.governor.give_up(error)
+            raise error
+
+    async def _back_off(self, call: _Call, failure: ModelError, seconds: float) -> None:
+        self._events.publish(Stalled(call.key, f"to try again after: {one_line(redact(str(failure)), 200)}", seconds))
+        try:
+            await asyncio.sleep(seconds)
+        finally:
+            self._events.publish(Stalled(call.key, None, 0))
+
+    async def _attempt(self, call: _Call, ticket: Ticket) -> Reply:
+        prompt, caps = call.prompt, self._caps[call.name]
+        size = prompt.size()
+        bound, likely = prompt.most_input_tokens or size, progress.tokens_in(size)
+        reservation = await self._reserve(call, bound)
+        own_cap = self._ledger.caps_output and prompt.max_tokens is None
         if self._ledger.caps_output:
             prompt = replace(prompt, max_tokens=reservation.max_tokens)
-        call_id, spent, reply = os.urandom(12).hex(), Usage(), None
+
+        def unconfirmed(output_tokens: int) -> Usage:
+            inputs, outputs = min(bound, likely), min(output_tokens, prompt.max_tokens or output_tokens)
+            return Usage(1, unconfirmed_tokens=inputs + outputs, unconfirmed_usd=self._worst_usd(call, inputs, outputs))
+
+        def on_taken(headers: Mapping[str, str]) -> None:
+            call.governor.taken(ticket, allowance.read(headers, min(bound, likely)))
+
+        def on_text(text: str) -> None:
+            call.on_begun()
+            seen.wrote(text)
+            if call.on_text:
+                call.on_text(encodable(text))
+
+        # A stream shows how far a reply had got when it was stopped, and when the cache begins to hold its prompt.
+        streamed = bool(call.on_text or self._ledger.caps_output or prompt.cache)
+        call_id, spent, reply, sent = os.urandom(12).hex(), Usage(), None, False
         try:
-            facts = call_id, account.agent_id, model.name, key, reservation.worst, prompt
-            self._events.publish(ModelCallStarted(*facts, in_conversation=on_text is not None))
+            facts = call_id, call.account.agent_id, call.name, call.key, unconfirmed(_LOST_TOKENS), prompt
+            self._events.publish(ModelCallStarted(*facts, in_conversation=call.on_text is not None))
             await self._commit()
-            spent = reservation.worst
+            call.governor.sent(ticket)
+            progress.current.set(seen := progress.Progress(streamed, on_taken))
+            sent = True
             async with asyncio.timeout(self._config.timeout_s):
-                given = await model.complete(prompt, on_text and (lambda text: on_text(encodable(text))))
+                given = await call.model.complete(prompt, on_text if streamed else None)
+            call.governor.taken(ticket)
             given = clean_reply(given, prompt)
-            if given.message.interim and not given.message.truncated and on_text is None:
-                raise ModelError(f"{model.name} only remarked on its work, with no answer", retry_after=0, counts=given)
-            spent, reply = charge_for(given), given
+            written = max(seen.output_tokens(), progress.tokens_in(given.message.size()))
+            spent, sent = self._counted(call, given) or unconfirmed(written), False
+            caps.saw(given.output_tokens or 0)
+            if own_cap and self._could_go_on(call, given, reservation, bound):
+                raise _Again
+            if given.message.interim and not given.message.truncated and call.on_text is None:
+                raise ModelError(f"{call.name} only remarked on its work, with no answer", retry_after=0, counts=given)
+            reply = given
             return reply
         except ModelError as error:
-            spent = charge_for(error.counts) if error.billed else Usage(1)
+            counted = self._counted(call, error.counts)
+            spent, sent = counted or Usage(), error.billed and not counted
+            if own_cap and error.cap_too_large and caps.too_large(reservation.max_tokens):
+                raise _Again from None
             raise
         except TimeoutError:
-            late = f"{model.name} did not finish within {self._config.timeout_s:g} s (models.timeout_s)"
+            late = f"{call.name} did not finish within {self._config.timeout_s:g} s (models.timeout_s)"
             raise ModelError(late, "timeout", retry_after=0) from None
         finally:
+            spent = unconfirmed(seen.output_tokens()) if sent else spent
             self._ledger.settle(reservation, spent)
-            ended = ModelCallEnded(call_id, account.agent_id, spent, reply, self._ledger.seconds, account.wait)
-            self._events.publish(ended)
+            self._end(call_id, call.account, spent, reply)
 
-    def _key(self, name: str, prompt: Prompt) -> str:
-        """The same request asked n times has n keys, so that a replay keeps its samples apart."""
-        messages = [[message.role, message.text, message.calls] for message in prompt.messages]
-        request = [
-            name,
-            prompt.system,
-            messages,
-            prompt.with_tool,
-            prompt.thinking,
-            prompt.temperature,
-            prompt.max_tokens,
-        ]
-        digest = hashlib.sha256(json.dumps(request).encode()).digest()[:16]
-        self._asked[digest] += 1
-        return f"{digest.hex()}-{self._asked[digest]}"
+    async def _reserve(self, call: _Call, input_tokens: int) -> Reservation:
+        least = most = call.prompt.max_tokens or _UNCAPPED_TOKENS
+        if self._ledger.caps_output and call.prompt.max_tokens is None:
+            least, most = self._caps[call.name].bounds(call.prompt, call.window, input_tokens)
+        cost = partial(self._worst_usd, call)
+        return await self._ledger.reserve(input_tokens, least, cost, most, call.governor.demand)
+
+    def _could_go_on(self, call: _Call, reply: Reply, reservation: Reservation, input_tokens: int) -> bool:
+        """Whether it was only our own cap that cut the reply, and the budget allows a larger one."""
+        cap = reservation.max_tokens
+        if not reply.message.truncated or (reply.output_tokens or 0) < 0.9 * cap or reservation.was_cut:
+            return False
+        return self._caps[call.name].bounds(call.prompt, call.window, input_tokens)[0] > cap
+
+    def _worst_usd(self, call: _Call, input_tokens: int, output_tokens: int) -> float:
+        """Writing to a cache costs more than plain input."""
+        written = input_tokens if getattr(call.model, "caches", False) else 0
+        counts = Reply(Message("assistant"), input_tokens, output_tokens, 0, written)
+        return self._catalog.cost(call.name, call.model, counts) or 0.0
+
+    def _counted(self, call: _Call, counts: Reply | None) -> Usage | None:
+        if counts is None or counts.input_tokens is None or counts.output_tokens is None:
+            return None
+        usd = self._catalog.cost(call.name, call.model, counts) or 0.0
+        cached = {"cache_read_tokens": counts.cache_read_tokens, "cache_write_tokens": counts.cache_write_tokens}
+        return Usage(1, counts.input_tokens, counts.output_tokens, usd, **cached)
+
+    def _replay(self, name: str, account: Account, prompt: Prompt, recorded: Recorded, in_conversation: bool) -> Reply:
+        call_id, nominal = os.urandom(12).hex(), Usage(replayed_calls=1, replayed_usd=recorded.usd)
+        reply = clean_reply(recorded.reply, prompt)
+        self._events.publish(ModelCallStarted(call_id, account.agent_id, name, "", nominal, prompt, in_conversation))
+        self._ledger.add(nominal)
+        self._end(call_id, account, nominal, reply)
+        return reply
+
+    def _end(self, call_id: str, account: Account, spent: Usage, reply: Reply | None) -> None:
+        self._events.publish(
+            ModelCallEnded(call_id, account.agent_id, spent, reply, self._ledger.seconds, account.wait)
+        )
+
+    def _governor(self, name: str, model: Model) -> Governor:
+        remote = getattr(model, "endpoint", None)
+
+        def on_wait(busy: Busy | None, seconds: float) -> None:
+            what = {"rate limit": f"for the rate limit of {name}", "outage": f"for {name} to be back", None: None}[busy]
+            self._events.publish(Stalled(remote or name, what, seconds))
+
+        if (remote or name) not in self._governors:
+            self._governors[remote or name] = Governor(self._most_in_flight, on_wait, cautious=remote is not None)
+        return self._governors[remote or name]
+
+
+def _with_defaults(prompt: Prompt, settings: NamedModel) -> Prompt:
+    return replace(
+        prompt,
+        temperature=settings.temperature if prompt.temperature is None else prompt.temperature,
+        thinking=settings.thinking if prompt.thinking is None else prompt.thinking,
+        max_tokens=prompt.max_tokens or settings.max_output_tokens,
+    )
+
+
+def _told(message: str, error: ModelError) -> ModelError:
+    return ModelError(redact(encodable(message)), error.code)

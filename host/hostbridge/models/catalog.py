@@ -2,22 +2,26 @@
 
 import asyncio
 from functools import partial
+from typing import Any
 
 from hostbridge_protocol.errors import HostError, describe
 
-from ..config import Config
+from ..config import Config, NamedModel
 from ..records.messages import Message, Reply
 from ..util.tasks import Tasks
 from ..util.threads import in_thread
 from .base import NAMING, Model
 
-LOCAL = "local:"
+_LOCAL = "local:"
+_CACHE_WRITE = 1.25
 
 
 class Catalog:
     def __init__(self, config: Config, given: Model | None, hint: str) -> None:
         self.default = given.name if given else config.model
-        self.names = list(dict.fromkeys(filter(None, [self.default, *config.models.allowed])))
+        names = [self.default, *config.models.named, *config.models.allowed, config.agents.sub_model]
+        self.names = list(dict.fromkeys(filter(None, names)))
+        self._settings: dict[str, NamedModel] = {}
         self._config = config
         self._hint = hint
         self._given = given
@@ -48,13 +52,34 @@ class Catalog:
 
     def prepare(self) -> None:
         """Open the default model's client in the background. A local one waits until it is needed."""
-        if self.default and not self.default.startswith(LOCAL):
+        if self.default and not self.is_local(self.default):
             self._start(self.default)
 
-    async def open(self, name: str) -> Model:
+    def settings(self, name: str) -> NamedModel:
+        if name not in self._settings:
+            models = self._config.models
+            named = models.named.get(name) or NamedModel(model=name)
+            price = next(filter(None, map(models.prices.get, (name, named.model, named.model.partition(":")[2]))), None)
+            common = {key: getattr(models, key) for key in ("temperature", "max_output_tokens", "context_tokens")}
+            missing = {key: value for key, value in (common | {"price": price}).items() if getattr(named, key) is None}
+            self._settings[name] = named.model_copy(update=missing)
+        return self._settings[name]
+
+    def identity(self, name: str) -> dict[str, Any]:
+        """The settings that decide what it answers."""
+        return self.settings(name).model_dump(include={"model", "base_url", "temperature", "thinking"})
+
+    def is_local(self, name: str) -> bool:
+        return self.settings(name).model.startswith(_LOCAL)
+
+    def for_callee(self, wanted: str | None, callers: str | None) -> str:
+        """The model of a child or a plain call. `callers` is the calling agent's own, and None for the person."""
+        return self.choose(wanted or (callers and (self._config.agents.sub_model or callers)))
+
+    async def open(self, name: str, priced: bool = False) -> Model:
         opening = self._start(name)
         model = opening.result() if opening.done() else await asyncio.shield(opening)
-        if self._config.budget.usd is not None and self.cost(model, 1, 1) is None:
+        if priced and self.cost(name, model, Reply(Message("assistant"), 1, 1)) is None:
             raise HostError(
                 f"budget.usd is set, but the price of {name} is not known; add it in dollars per million tokens, "
                 f'as in [models.prices] "{name}" = {{ input = 1.0, output = 4.0 }}',
@@ -64,8 +89,8 @@ class Catalog:
 
     async def context_tokens(self, name: str) -> int | None:
         """The model's window: as configured, as known for its name, or as its server says."""
-        if self._config.models.context_tokens:
-            return self._config.models.context_tokens
+        if configured := self.settings(name).context_tokens:
+            return configured
         model = await self.open(name)
         if model.context_tokens or not hasattr(model, "ask_context_tokens"):
             return model.context_tokens
@@ -73,11 +98,14 @@ class Catalog:
             self._windows[name] = self._tasks.spawn(model.ask_context_tokens())
         return await asyncio.shield(self._windows[name])
 
-    def cost(self, model: Model, input_tokens: int, output_tokens: int, reply: Reply | None = None) -> float | None:
-        prices = self._config.models.prices
-        if price := prices.get(model.name) or prices.get(model.name.partition(":")[2]):
-            return (input_tokens * price.input + output_tokens * price.output) / 1e6
-        return model.cost(reply or Reply(Message("assistant", ""), input_tokens, output_tokens))
+    def cost(self, name: str, model: Model, counts: Reply) -> float | None:
+        if (price := self.settings(name).price) is None:
+            return model.cost(counts)
+        read, written = counts.cache_read_tokens, counts.cache_write_tokens
+        usd = ((counts.input_tokens or 0) - read - written) * price.input + (counts.output_tokens or 0) * price.output
+        usd += read * (price.input if price.cache_read is None else price.cache_read)
+        usd += written * (_CACHE_WRITE * price.input if price.cache_write is None else price.cache_write)
+        return usd / 1e6
 
     async def close(self) -> None:
         await self._tasks.close()
@@ -95,7 +123,7 @@ class Catalog:
         if self._given and name == self._given.name:
             return self._given
         try:
-            return await in_thread(partial(_client, name))
+            return await in_thread(partial(_client, name, self.settings(name)))
         except Exception as error:
             naming = NAMING if name.startswith(("openai", "ollama")) or ":" not in name else ""
             raise HostError(
@@ -103,11 +131,11 @@ class Catalog:
             ) from error
 
 
-def _client(name: str) -> Model:
-    if name.startswith(LOCAL):
+def _client(name: str, settings: NamedModel) -> Model:
+    if settings.model.startswith(_LOCAL):
         from .local import LocalModel
 
-        return LocalModel(name)
+        return LocalModel(settings.model)
     from .provider import ProviderModel
 
-    return ProviderModel(name)
+    return ProviderModel(name, settings)

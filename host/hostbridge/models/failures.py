@@ -1,6 +1,7 @@
 """What a provider's error means: whether it passes, whether it was billed, and what to change."""
 
 import re
+from collections.abc import Callable
 
 from pydantic_ai import exceptions
 
@@ -11,6 +12,10 @@ from .base import NAMING, ModelError, refused
 
 _PASSING = (408, 409, 425, 429)
 _LASTING = (501, 505)
+_OUTAGE = (502, 503, 529)  # a 500 or a 504 may be this one request's fault
+_CAP_TOO_LARGE = re.compile(
+    r"max_(completion_|output_|new_)?tokens.{0,80}(too large|at most|range|less than|maximum|>)"
+)
 _OVERFLOW = re.compile(
     "|".join(
         [
@@ -37,8 +42,8 @@ _NO_TOOLS = re.compile(r"does not support tools|requires? --(jinja|enable-auto-t
 _WRONG_API = re.compile(r"v1/responses|OpenAIResponsesModel|not a chat model")
 
 
-def explain(name: str, error: Exception, counts: Reply | None) -> ModelError:
-    """`counts` are the provider's last word on a stream that then failed."""
+def explain(name: str, error: Exception, counts: Reply | None, setting: Callable[[str], str]) -> ModelError:
+    """`counts` are the provider's last word on a stream that then failed. `setting` is `Endpoint.setting`."""
     said = describe(error)
     message = f"{name} failed: {said}"
     if not isinstance(error, exceptions.AgentRunError | OSError):
@@ -49,14 +54,23 @@ def explain(name: str, error: Exception, counts: Reply | None) -> ModelError:
         return refused(name, said, counts, billed=begun)
     if isinstance(error, exceptions.ModelContextWindowExceededError) or (status != 429 and _OVERFLOW.search(said)):
         return ModelError(message, "context_overflow", counts=counts)
-    if advice := _advice(name, said, status):
+    if advice := _advice(name, said, status, error, setting):
         return ModelError(f"{message} {advice}")
     if isinstance(error, exceptions.ModelConnectionError):
         billed = error.phase not in ("connect", "pool")
     else:
         billed = begun or (status is None and not isinstance(error, exceptions.ModelRequestRejectedError))
     retry_after = (getattr(error, "retry_after", None) or 0) if _passes(error, said) else None
-    return ModelError(message, retry_after=retry_after, billed=billed, counts=counts)
+    failure = ModelError(message, retry_after=retry_after, billed=billed, counts=counts)
+    if retry_after is not None and not billed:
+        failure.busy = "rate limit" if status == 429 else "outage" if status in _OUTAGE else None
+    if isinstance(error, exceptions.ModelConnectionError) and not billed:
+        failure.unreachable = True
+        failure.args = (f"cannot reach {name} ({said}). Check that its server is up, and {setting('address')}.",)
+    elif status in (400, 422) and _CAP_TOO_LARGE.search(said):
+        failure.cap_too_large = True
+        failure.args = (f"{message} Lower max_tokens, or models.max_output_tokens.",)
+    return failure
 
 
 def _code(error: Exception) -> str:
@@ -72,10 +86,20 @@ def _passes(error: Exception, said: str) -> bool:
     return told != "false" and (status in _PASSING or (status >= 500 and status not in _LASTING))
 
 
-def _advice(name: str, said: str, status: int | None) -> str | None:
+def _advice(name: str, said: str, status: int | None, error: Exception, setting: Callable[[str], str]) -> str | None:
     provider, _, bare = name.partition(":")
     if _NO_TOOLS.search(said):
         return 'Set agents.action = "fence" for a model or server with no tool calls.'
     if provider == "openai-chat" and _WRONG_API.search(said):
         return f'Set model = "openai:{bare}". {NAMING}'
-    return NAMING if provider == "openai" and status in (404, 405, 501) else None
+    if status == 401:
+        return f"The key was refused: set {setting('key')} to a valid one where the host starts, and restart it."
+    if status == 402 or isinstance(error, exceptions.ModelQuotaExceededError):
+        return "The account is out of credit or over its quota: add some at the provider."
+    if status == 403:
+        return f"The key in {setting('key')} has no access to this model: check it, or choose another model."
+    if "Request too large" in said:
+        return "This one request is over the whole rate limit: send less at a time, or lower max_tokens."
+    if status in (404, 405, 501):
+        return f"Check the model's name, and {setting('address')}. {NAMING if provider == 'openai' else ''}".rstrip()
+    return None

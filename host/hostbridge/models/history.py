@@ -5,26 +5,42 @@ from dataclasses import replace
 
 from pydantic_ai import messages
 
-from ..records.messages import Message, Prompt
+from ..records.messages import Image, Message, Prompt, Text, ToolCall
 from .responses import answer_text
 
 
-def history(prompt: Prompt) -> list[messages.ModelMessage]:
+def history(prompt: Prompt, with_markers: bool = False) -> list[messages.ModelMessage]:
+    """With markers, the start that other prompts share is a part of its own, with the mark for the cache after it."""
     earlier: list[messages.ModelMessage] = []
     parts: list[messages.ModelRequestPart] = [messages.SystemPromptPart(prompt.system)] if prompt.system else []
+    said: list[messages.UserContent] = []
     names: dict[str | None, str] = {}
-    for message in prompt.messages:
+
+    def request() -> messages.ModelRequest:
+        content = said[0] if len(said) == 1 and isinstance(said[0], str) else said
+        return messages.ModelRequest([*parts, *([messages.UserPromptPart(content)] if said else [])])
+
+    for number, message in enumerate(prompt.messages):
         if message.role == "assistant":
-            earlier += [messages.ModelRequest(parts), _response(message)]
-            parts, names = [], {call.id: call.name for call in message.calls}
+            earlier += [request(), _response(message)]
+            parts, said, names = [], [], {call.id: call.name for call in message.calls}
         elif message.role == "tool" and not message.fenced:
             parts.append(messages.ToolReturnPart(names[message.call_id], message.text, message.call_id or ""))
-        elif parts and isinstance(parts[-1], messages.UserPromptPart):
-            # Many chat templates insist that the roles take turns.
-            parts[-1] = messages.UserPromptPart(f"{parts[-1].content}\n\n{message.text}")
+            said += map(_content, message.images)
         else:
-            parts.append(messages.UserPromptPart(message.text))
-    return [*earlier, messages.ModelRequest(parts)]
+            # One turn for all in a row: many chat templates insist that the roles take turns.
+            for at, part in enumerate(message.parts):
+                if isinstance(part, Text) and said and isinstance(said[-1], str):
+                    said[-1] += part.text if at else f"\n\n{part.text}"
+                elif not isinstance(part, ToolCall):
+                    said.append(_content(part))
+                if with_markers and prompt.cache and (number, at + 1) == (0, prompt.shared_parts):
+                    said.append(messages.CachePoint())
+    return [*earlier, request()]
+
+
+def _content(part: Text | Image) -> messages.UserContent:
+    return part.text if isinstance(part, Text) else messages.BinaryContent(part.data, media_type=part.media_type)
 
 
 def _response(message: Message) -> messages.ModelResponse:

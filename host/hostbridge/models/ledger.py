@@ -9,20 +9,28 @@ from dataclasses import dataclass
 from hostbridge_protocol.errors import HostError
 
 from ..config import BudgetConfig
+from ..records.events import Events, Stalled
 from ..records.usage import Usage
 
 _FEWEST_OUTPUT_TOKENS = 16
+_PLENTY = 1 << 40
+_UNITS = {"calls": "model calls", "seconds": "seconds"}
+
+Cost = Callable[[int, int], float]  # in dollars, of so many input and output tokens
 
 
 @dataclass(eq=False)
 class Reservation:
     worst: Usage
     max_tokens: int
+    was_cut: bool  # the budget had too little left for more
 
 
 class Ledger:
-    def __init__(self, budget: BudgetConfig) -> None:
+    def __init__(self, budget: BudgetConfig, events: Events | None = None) -> None:
         self.budget = budget
+        self._events = events or Events()
+        self._waiting = 0
         self.usage = Usage()
         self._open: set[Reservation] = set()
         self._settled = asyncio.Event()
@@ -43,40 +51,63 @@ class Ledger:
         """Time in which any agent or model call was at work. An idle notebook spends none."""
         return self._seconds + (time.monotonic() - self._working_since if self._working else 0)
 
-    async def reserve(self, input_tokens: int, max_tokens: int, cost: Callable[[int, int], float]) -> Reservation:
-        """Wait while calls in flight may yet give enough back. The last call may get a shorter reply."""
+    def change(self, budget: BudgetConfig) -> None:
+        self.budget = budget
+        self._wake()
+
+    async def reserve(self, input_tokens: int, least: int, cost: Cost, most: int = 0, demand: int = 1) -> Reservation:
+        """Its cap on the reply is `least`, or up to `most` if so much is spare with `demand` calls at once.
+
+        It waits while calls in flight may yet give enough back. Only the last call gets less than `least`.
+        """
+        max_tokens = max(least, min(most, self._affordable(input_tokens, cost, 1 / (2 * max(1, demand)))))
         while True:
             if self.usage.calls >= self.budget.calls:
-                raise _exceeded(f"all {self.budget.calls:,} model calls are used", "calls")
+                raise self.spent()
             worst = Usage(
-                1,
-                unconfirmed_tokens=input_tokens + max_tokens,
-                unconfirmed_usd=cost(input_tokens, max_tokens),
+                1, unconfirmed_tokens=input_tokens + max_tokens, unconfirmed_usd=cost(input_tokens, max_tokens)
             )
             short = self._shortfall(worst)
             if short is None:
-                self._open.add(reservation := Reservation(worst, max_tokens))
+                self._open.add(reservation := Reservation(worst, max_tokens, was_cut=max_tokens < least))
                 return reservation
-            if self._open:
-                await self._settled.wait()
+            if max_tokens > least:
+                max_tokens = least
+            elif self._open:
+                await self._wait()
+                max_tokens = least
             elif max_tokens > _FEWEST_OUTPUT_TOKENS:
-                max_tokens = max(_FEWEST_OUTPUT_TOKENS, max_tokens * 3 // 4)
+                fits = self._affordable(input_tokens, cost, 1)
+                max_tokens = max(_FEWEST_OUTPUT_TOKENS, min(fits, max_tokens * 99 // 100))
             else:
-                raise _exceeded(f"what is left cannot cover a call with up to {input_tokens:,} input tokens", short)
+                raise self.spent(short, f"what is left cannot cover a call with up to {input_tokens:,} input tokens")
+
+    def spent(self, setting: str = "calls", what: str = "") -> HostError:
+        """The error for a limit that is reached."""
+        limit, usage = getattr(self.budget, setting), self.usage
+        used = {
+            "usd": f"${usage.usd + usage.unconfirmed_usd:.2f} of ${limit:g}",
+            "tokens": f"{usage.tokens:,} of {limit:,}",
+        }
+        what = f"{used[setting]} are used, and {what}" if what else f"all {limit:,} {_UNITS[setting]} are used"
+        more = f"{setting}={max(1, 2 * limit):.12g}"
+        how = f"To go on, raise it with `await host.budget.set({more})` in your cell, or `--set budget.{more}`"
+        return HostError(f"the budget is spent: {what} (budget.{setting}). {how}", "budget_exceeded")
+
+    def add(self, spent: Usage) -> None:
+        self.usage += spent
 
     def settle(self, reservation: Reservation, spent: Usage) -> None:
         self._open.remove(reservation)
         self.usage += spent
-        self._settled.set()
-        self._settled.clear()
+        self._wake()
 
     @contextlib.asynccontextmanager
     async def working(self) -> AsyncIterator[None]:
         """The clock runs for as long as this block does, so the block's deadline is known at its start."""
         limit = self.budget.seconds
-        out_of_time = _exceeded(f"all {limit} seconds are used", "seconds")
         if limit is not None and self.seconds >= limit:
-            raise out_of_time
+            raise self.spent("seconds")
         if not self._working:
             self._working_since = time.monotonic()
         self._working += 1
@@ -85,7 +116,7 @@ class Ledger:
                 yield
         except TimeoutError:
             if deadline.expired():
-                raise out_of_time from None
+                raise self.spent("seconds") from None
             raise
         finally:
             spent = self.seconds
@@ -104,6 +135,26 @@ class Ledger:
             return "tokens"
         return "usd" if budget.usd is not None and total.usd + total.unconfirmed_usd > budget.usd else None
 
+    def _affordable(self, input_tokens: int, cost: Cost, share: float) -> int:
+        """The output tokens that this share of what is free would cover."""
+        budget, found = self.budget, [_PLENTY]
+        held = sum((reservation.worst for reservation in self._open), self.usage) if self.caps_output else self.usage
+        if budget.tokens is not None:
+            found.append(int((budget.tokens - held.tokens) * share) - input_tokens)
+        if budget.usd is not None and (each := (cost(input_tokens, 1000) - (fixed := cost(input_tokens, 0))) / 1000):
+            found.append(int(((budget.usd - held.usd - held.unconfirmed_usd) * share - fixed) / each))
+        return min(found)
 
-def _exceeded(what: str, setting: str) -> HostError:
-    return HostError(f"the budget is spent: {what} (budget.{setting})", "budget_exceeded")
+    async def _wait(self) -> None:
+        self._waiting += 1
+        self._events.publish(Stalled("budget", "for calls in flight to give back what the budget holds for them", 0))
+        try:
+            await self._settled.wait()
+        finally:
+            self._waiting -= 1
+            if not self._waiting:
+                self._events.publish(Stalled("budget", None, 0))
+
+    def _wake(self) -> None:
+        self._settled.set()
+        self._settled.clear()

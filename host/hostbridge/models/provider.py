@@ -1,37 +1,60 @@
 """Hosted models and compatible servers, through pydantic-ai. Importing this takes over a second."""
 
 import contextlib
+import re
 from typing import Any
 
 import genai_prices
 from pydantic_ai import messages
 from pydantic_ai.direct import model_request, model_request_stream
 from pydantic_ai.models import ModelRequestParameters, infer_model
+from pydantic_ai.output import OutputObjectDefinition
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.tools import ToolDefinition
 
+from ..config import NamedModel
 from ..records.messages import TOOL_NAME, Message, Prompt, Reply
-from .base import TOOL_DESCRIPTION, TOOL_SCHEMA, OnText
+from . import progress
+from .base import TOOL_DESCRIPTION, TOOL_SCHEMA, ModelError, OnText
 from .compatible import ChatRepairs, listed_context_tokens
+from .endpoints import Endpoint
 from .failures import explain
 from .history import history
 from .responses import counts_of, reply_of
 
 _TOOLS = [ToolDefinition(name=TOOL_NAME, description=TOOL_DESCRIPTION, parameters_json_schema=TOOL_SCHEMA)]
+_ABOUT_SCHEMAS = re.compile(r"schema|response_format|output_config|output_format|structured", re.IGNORECASE)
 
 
 class ProviderModel:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, settings: NamedModel | None = None) -> None:
         self.name = name
-        self._model = model = infer_model(name)
+        settings = settings or NamedModel(model=name)
+        self._endpoint = Endpoint(name, settings)
+        self._model = model = infer_model(settings.model, self._endpoint.provider)
+        self.endpoint = f"{model.base_url} {settings.api_key_env or ''}"  # limits are those of a key there
+        self._takes_markers = bool(model.profile.get("supports_cache"))
+        self._takes_schemas = bool(model.profile.get("supports_json_schema_output"))
         self._repairs = ChatRepairs(model) if hasattr(model, "validate_completion") else None
         self.context_tokens = model.context_window
         self._priced = True
         self._priced = self.cost(Reply(Message("assistant", ""), 1, 1)) is not None
+        self.caches = self._takes_markers or self._priced  # a hosted model's provider does, with or without markers
         self._exits = contextlib.AsyncExitStack()
         self._entered = False
 
     async def complete(self, prompt: Prompt, on_text: OnText | None) -> Reply:
+        schema = prompt.output_schema
+        if self._takes_schemas and isinstance(schema, dict) and schema.get("type") == "object":
+            try:
+                return await self._request(prompt, on_text, OutputObjectDefinition(schema, "answer"))
+            except ModelError as error:
+                # Each provider holds to only some schemas. The prompt states it too, and the reply is checked.
+                if error.billed or error.retry_after is not None or not _ABOUT_SCHEMAS.search(str(error)):
+                    raise
+        return await self._request(prompt, on_text, None)
+
+    async def _request(self, prompt: Prompt, on_text: OnText | None, output: OutputObjectDefinition | None) -> Reply:
         if not self._entered:
             self._entered = True
             await self._exits.enter_async_context(self._model)
@@ -39,27 +62,40 @@ class ProviderModel:
         for key in ("max_tokens", "temperature", "thinking"):
             if (value := getattr(prompt, key)) is not None:
                 settings[key] = value
+        if prompt.temperature is not None and self._model.system == "anthropic":
+            settings["extra_headers"] = {"anthropic-version": "2023-06-01"}  # later versions take no temperature
+        if prompt.cache and self._takes_markers:
+            settings["cache"] = True if prompt.cache == "all" else {"messages": False}
+        parameters = ModelRequestParameters(
+            function_tools=_TOOLS if prompt.with_tool else [],
+            output_mode="native" if output else "text",
+            output_object=output,
+        )
         options: dict[str, Any] = {
             "model_settings": settings,
-            "model_request_parameters": ModelRequestParameters(function_tools=_TOOLS if prompt.with_tool else []),
+            "model_request_parameters": parameters,
             "instrument": False,
         }
+        said, seen = history(prompt, self._takes_markers), progress.current.get()
+        if seen and self._repairs and (prompt.thinking or self._model.profile.get("thinking_always_enabled")):
+            seen.thinks()  # a chat stream gives no sign of that
         repairs, stream = self._repairs, None
         try:
             if on_text is None:
-                response = await model_request(
-                    repairs.unstreamed if repairs else self._model, history(prompt), **options
-                )
+                response = await model_request(repairs.unstreamed if repairs else self._model, said, **options)
             else:
                 model = repairs.streamed if repairs else self._model
-                async with model_request_stream(model, history(prompt), **options) as stream:
+                async with model_request_stream(model, said, **options) as stream:
                     async for event in stream:
+                        if seen and isinstance(getattr(event, "part", None), messages.ThinkingPart):
+                            seen.thinks()
                         on_text(_fragment(event))
                 response = stream.get()
         except Exception as error:
             # Of the streams that fail, only those of OpenAI's Responses end with their counts.
             counted = stream is not None and getattr(stream, "_status", None) == "failed"
-            raise explain(self.name, error, counts_of(stream.get()) if stream and counted else None) from error
+            counts = counts_of(stream.get()) if stream and counted else None
+            raise explain(self.name, error, counts, self._endpoint.setting) from error
         reply = reply_of(self.name, response, streamed=stream is not None)
         if repairs:
             repairs.check_for_overflow(self.name, prompt, reply)
@@ -86,6 +122,7 @@ class ProviderModel:
 
     async def close(self) -> None:
         await self._exits.aclose()
+        await self._endpoint.close()
 
 
 def _fragment(event: object) -> str:

@@ -64,6 +64,7 @@ class Wait:
     show: Callable[..., None]  # sends an event on that request
     agent_ids: Sequence[str]
     calls: int
+    kept: int = 0  # items that an earlier run has answered
 
 
 class WaitBegan(NamedTuple):
@@ -95,6 +96,18 @@ class ModelCallEnded(NamedTuple):
     reply: Reply | None
     seconds: float  # that the session has spent against budget.seconds
     wait: Wait | None
+
+
+class Stalled(NamedTuple):
+    """Model calls are held up."""
+
+    source: str
+    waiting: str | None  # for what, in words; None once they go on
+    seconds: float  # until the next is sent, if that is known
+
+
+class BudgetChanged(NamedTuple):
+    limits: dict[str, float]
 
 
 class CallDispatching(NamedTuple):
@@ -131,6 +144,8 @@ Event = (
     | WaitEnded
     | ModelCallStarted
     | ModelCallEnded
+    | Stalled
+    | BudgetChanged
     | CallDispatching
     | CallSettled
     | RunStage

@@ -117,6 +117,15 @@ class Prompt:
     temperature: float | None = None
     max_tokens: int | None = None
     most_input_tokens: int | None = None  # a tighter bound than `size`, where a provider has counted most of it
+    output_schema: Any = None  # for a provider that can hold a reply to one
+    # What later prompts will begin with: the system prompt and `shared`, or all of this one.
+    cache: Literal["prefix", "all"] | None = None
+    shared_parts: int = 0
+
+    @property
+    def shared(self) -> tuple[Part, ...]:
+        """The start of the first message that other prompts have too."""
+        return self.messages[0].parts[: self.shared_parts]
 
     def size(self) -> int:
         """An upper bound on its tokens."""

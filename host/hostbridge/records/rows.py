@@ -68,6 +68,11 @@ class ModelCallRow(NamedTuple):
     reply: Reply | None
 
 
+class Recorded(NamedTuple):
+    reply: Reply
+    usd: float
+
+
 class Variable(NamedTuple):
     name: str
     kind: str  # the data format, which only a runtime decodes

@@ -16,6 +16,8 @@ class Usage:
     unconfirmed_usd: float = 0.0
     cache_read_tokens: int = 0
     cache_write_tokens: int = 0
+    replayed_calls: int = 0  # answered from the store. They cost nothing, and no budget counts them.
+    replayed_usd: float = 0.0  # what those cost when they were made
 
     @property
     def tokens(self) -> int:
@@ -25,5 +27,5 @@ class Usage:
         return Usage(*(ours + theirs for ours, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
 
     def to_dict(self) -> dict[str, float]:
-        """The counts of cached tokens are there only if there were any."""
-        return {key: value for key, value in vars(self).items() if value or not key.startswith("cache_")}
+        """What is cached or replayed is there only if there was any."""
+        return {key: value for key, value in vars(self).items() if value or not key.startswith(("cache_", "replayed_"))}

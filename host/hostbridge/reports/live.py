@@ -2,17 +2,22 @@
 
 import asyncio
 import collections
+import logging
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..agents.agent import Agent
-from ..records.events import Events, ItemSettled, ModelCallEnded, Wait, WaitBegan, WaitEnded
+from ..records.events import Events, ItemSettled, ModelCallEnded, Stalled, Wait, WaitBegan, WaitEnded
 from ..records.usage import Usage
 
 _ROWS = 12
 _REDRAW_S = 0.25
+_BRIEF_S = 3
+_LOG_AFTER_S, _LOG_EVERY_S = 2, 60
 _ORDER = {"running": 0, "failed": 1, "cancelled": 2, "queued": 3, "completed": 4}
+
+_log = logging.getLogger("hostbridge")
 
 
 class View:
@@ -20,12 +25,14 @@ class View:
         self.agents = dict.fromkeys(agents)
         self.calls_asked = 0  # plain model calls in batches
         self.calls_done = 0
+        self.kept = 0  # items that an earlier run has answered
+        self.shown = False
         self.usage = Usage()  # of those calls, and of the agents that are folded away
         self._folded: collections.Counter[str] = collections.Counter()
         self._folded_tops = 0
         self._began = time.monotonic()
 
-    def snapshot(self) -> dict[str, Any]:
+    def snapshot(self, waiting: Sequence[str] = ()) -> dict[str, Any]:
         self._fold()
         everyone = [(agent, top) for top in self.agents for agent in top.subtree()]
         ranked = sorted(everyone, key=lambda pair: _ORDER[pair[0].status])
@@ -41,11 +48,18 @@ class View:
             "agents": [_row(agent, top) for agent, top in everyone if agent in chosen],
             "hidden": counts.total() - len(chosen),
             "counts": {status: counts[status] for status in _ORDER if counts[status]},
-            "done": self._folded_tops + sum(top.life is None for top in self.agents) + self.calls_done,
-            "total": self._folded_tops + len(self.agents) + self.calls_asked,
+            "done": self.kept + self._folded_tops + sum(top.life is None for top in self.agents) + self.calls_done,
+            "total": self.kept + self._folded_tops + len(self.agents) + self.calls_asked,
             "usage": sum((top.tree_usage for top in self.agents), self.usage).to_dict(),
             "seconds": time.monotonic() - self._began,
+            "waiting": list(waiting),
         }
+
+    @property
+    def is_brief(self) -> bool:
+        """One plain call is not worth a display, unless it takes long."""
+        alone = self.calls_asked + self.kept <= 1 and not self.agents and not self._folded_tops
+        return alone and not self.shown and time.monotonic() - self._began < _BRIEF_S
 
     def _fold(self) -> None:
         """Beyond a screenful, ended agents become counts."""
@@ -68,11 +82,35 @@ def _row(agent: Agent, top: Agent) -> dict[str, Any]:
     }
 
 
+class Stalls:
+    """What model calls are waiting for. A long wait is also logged, for those who see no view."""
+
+    def __init__(self, events: Events) -> None:
+        self._waits: dict[str, tuple[str, float, float]] = {}  # for what, since when, and until when
+        self._logged = -float(_LOG_EVERY_S)
+        events.listen(Stalled, self._note)
+
+    def lines(self) -> list[str]:
+        now = time.monotonic()
+        left = {what: round(until - now) for what, _, until in self._waits.values()}
+        return [f"Waiting {what}{f' ({seconds} s)' * (seconds > 0)}" for what, seconds in left.items()][:3]
+
+    def _note(self, event: Stalled) -> None:
+        now = time.monotonic()
+        _, since, _ = self._waits.pop(event.source, ("", now, now))
+        if event.waiting:
+            self._waits[event.source] = event.waiting, since, now + event.seconds
+            if event.seconds and now + event.seconds - since >= _LOG_AFTER_S and now - self._logged >= _LOG_EVERY_S:
+                self._logged = now
+                _log.warning("waiting %s", event.waiting)
+
+
 class CellViews:
     """One view for each cell of the person's, drawn on any one of that cell's waiting requests."""
 
-    def __init__(self, agents: Mapping[str, Agent], events: Events) -> None:
+    def __init__(self, agents: Mapping[str, Agent], events: Events, stalls: Stalls) -> None:
         self._agents = agents
+        self._stalls = stalls
         self._cells: dict[str | None, tuple[View, dict[Wait, None]]] = {}
         self._timer: asyncio.TimerHandle | None = None
         events.listen(WaitBegan, self._began)
@@ -87,6 +125,7 @@ class CellViews:
         view, waits = self._cells[key]
         view.agents.update(dict.fromkeys(self._agents[agent_id] for agent_id in wait.agent_ids))
         view.calls_asked += wait.calls
+        view.kept += wait.kept
         waits[wait] = None
         self._schedule()
 
@@ -100,7 +139,7 @@ class CellViews:
     def _ended(self, event: WaitEnded) -> None:
         view, waits = self._cells[event.wait.cell_id]
         del waits[event.wait]
-        if not waits:
+        if not waits and not view.is_brief:
             event.wait.show("tree", **view.snapshot())
 
     def _schedule(self) -> None:
@@ -110,5 +149,8 @@ class CellViews:
         self._timer = None
         for view, waits in self._cells.values():
             if waits:
-                next(iter(waits)).show("tree", **view.snapshot())
                 self._schedule()
+                if (waiting := self._stalls.lines()) or not view.is_brief:
+                    view.shown = True
+                    waiting = waiting or ["Waiting for the model's reply"] * (not view.agents)
+                    next(iter(waits)).show("tree", **view.snapshot(waiting))

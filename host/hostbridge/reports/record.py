@@ -50,4 +50,4 @@ def _receipt(row: ReceiptRow) -> dict[str, Any]:
 def _model_call(call: ModelCallRow) -> dict[str, Any]:
     facts = {key: getattr(call, key) for key in ("agent_id", "model", "started", "ended")}
     said = {"prompt": call.prompt, "reply": call.reply and call.reply.message.to_dict()} if call.prompt else {}
-    return {**facts, "usage": call.usage.to_dict(), **said}
+    return {**facts, "usage": call.usage.to_dict(), **said} | ({"replayed": True} if call.usage.replayed_calls else {})

@@ -12,8 +12,8 @@ from .runtime import RuntimeSpec
 
 
 class PersonRuntime:
-    def __init__(self, template: ForkTemplate, folder: str) -> None:
-        self._kernel = Kernel(template, {"env": without_keys(os.environ), "cwd": folder})
+    def __init__(self, template: ForkTemplate, folder: str, key_variables: list[str]) -> None:
+        self._kernel = Kernel(template, {"env": without_keys(os.environ, key_variables), "cwd": folder})
 
     async def start(self, port: Port, spec: RuntimeSpec) -> None:
         await self._kernel.launch()

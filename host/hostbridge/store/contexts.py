@@ -5,7 +5,7 @@ import collections
 import contextlib
 import hashlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -131,11 +131,19 @@ class Contexts:
         return self._known[handle]
 
     @contextlib.contextmanager
-    def offered(self, handles: Iterable[str | None]) -> Iterator[None]:
-        """Around the start of agents. If that is refused, the contexts that were sent for it are not kept."""
+    def offered(self, handles: Iterable[str | None]) -> Iterator[Callable[[str], None]]:
+        """Around the start of agents. The contexts that were sent for it, and that none of them took, are not kept.
+
+        It gives a function that adds one.
+        """
         self._offers.update(offered := list(filter(None, handles)))
+
+        def offer(handle: str) -> None:
+            offered.append(handle)
+            self._offers[handle] += 1
+
         try:
-            yield
+            yield offer
         finally:
             for handle in offered:
                 self._offers[handle] -= 1

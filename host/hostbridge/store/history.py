@@ -7,16 +7,16 @@ import sqlite3
 from collections.abc import Iterator
 from typing import Any
 
-from hostbridge_protocol import packets, values
+from hostbridge_protocol import values
 from hostbridge_protocol.errors import HostError
 from hostbridge_protocol.runs import Receipt
 from hostbridge_protocol.text import clip
 
 from ..records.agents import UNFINISHED, AgentSpec
 from ..records.messages import Message, Reply
-from ..records.rows import AgentRow, CellRow, Failure, ModelCallRow, ReceiptRow, SessionRow, Variable
+from ..records.rows import AgentRow, CellRow, Failure, ModelCallRow, ReceiptRow, Recorded, SessionRow, Variable
 from ..records.usage import Usage
-from . import locks
+from . import answers, locks
 from .blobs import BlobReader
 from .database import Database
 from .notes import Notes
@@ -27,7 +27,7 @@ _RECEIPT_FIELDS = [field.name for field in dataclasses.fields(Receipt)]
 class History:
     def __init__(self, database: Database) -> None:
         self.notes = Notes(database)
-        self._database = database
+        self.database = database
         self._query = database.query
 
     def find(self, name: str) -> str:
@@ -87,8 +87,7 @@ class History:
 
     def answer(self, agent_id: str) -> Any:
         (row,) = self._query("SELECT answer FROM agents WHERE id = ?", agent_id)
-        packet = packets.decode(row["answer"]) if row["answer"] else None
-        return packet and values.unpack(packet.text, packet.buffers)["answer"]
+        return answers.unpack(row["answer"]) if row["answer"] else None
 
     def messages(self, agent_id: str, last: int = -1) -> list[Message]:
         rows = self._query("SELECT body FROM messages WHERE agent_id = ? ORDER BY rowid DESC LIMIT ?", agent_id, last)
@@ -119,14 +118,14 @@ class History:
         """The last word on each call. The row from before a dispatch counts only if no other followed it."""
         unsettled: dict[tuple[Any, ...], list[int]] = {}
         end = 0
-        for row in self._database.pages("receipts", "session_id = ?", session_id):
+        for row in self.database.pages("receipts", "session_id = ?", session_id):
             key, end = (row["agent_id"], row["run_id"], row["call_id"], row["arguments_sha256"]), row["place"]
             if _is_provisional(row):
                 unsettled.setdefault(key, []).append(end)
             elif places := unsettled.get(key):
                 places.pop() if len(places) > 1 else unsettled.pop(key)
         standing = {place for places in unsettled.values() for place in places}
-        for row in self._database.pages("receipts", "session_id = ? AND rowid <= ?", session_id, end):
+        for row in self.database.pages("receipts", "session_id = ? AND rowid <= ?", session_id, end):
             if not _is_provisional(row) or row["place"] in standing:
                 receipt = Receipt(*(row[name] for name in _RECEIPT_FIELDS))
                 receipt.dispatched = bool(receipt.dispatched)
@@ -134,7 +133,7 @@ class History:
 
     def model_calls(self, session_id: str) -> Iterator[ModelCallRow]:
         blobs = self._blobs(session_id)
-        for row in self._database.pages("model_calls", "session_id = ?", session_id, size=50):
+        for row in self.database.pages("model_calls", "session_id = ?", session_id, size=50):
             prompts = self._query("SELECT body FROM prompts WHERE call_id = ?", row["id"])
             yield ModelCallRow(
                 **{name: row[name] for name in ("agent_id", "model", "started", "ended")},
@@ -143,12 +142,25 @@ class History:
                 reply=row["reply"] and Reply.from_dict(blobs.json(row["reply"])),
             )
 
-    def recorded_reply(self, key: str, session_id: str | None) -> Reply | None:
-        """From that session, or with None from any."""
-        where = "request_key = ? AND reply NOTNULL AND ifnull(session_id = ?, 1)"
-        sql = f"SELECT session_id, reply FROM model_calls WHERE {where} ORDER BY rowid DESC LIMIT 1"
-        rows = self._query(sql, key, session_id)
-        return Reply.from_dict(self._blobs(rows[0]["session_id"]).json(rows[0]["reply"])) if rows else None
+    def recorded(self, where: str, order: str, skip: int, *parameters: Any) -> Recorded | None:
+        """A reply that can stand for a new one. One that was cut off cannot: there may be more room now."""
+        whole = "reply NOTNULL AND json_extract(reply, '$.message.truncated') ISNULL"
+        sql = f"SELECT session_id, reply, usage FROM model_calls WHERE {where} AND {whole} ORDER BY {order} LIMIT ?, 1"
+        for row in self._query(sql, *parameters, skip):
+            reply = Reply.from_dict(self._blobs(row["session_id"]).json(row["reply"]))
+            return Recorded(reply, json.loads(row["usage"])["usd"])
+        return None
+
+    def system_prompt(self, agent_id: str) -> tuple[str, bool] | None:
+        """That of the agent's last step, and whether it offered the tool."""
+        sql = (
+            "SELECT session_id, body FROM model_calls JOIN prompts ON call_id = id WHERE agent_id = ? "
+            "AND json_extract(body, '$.message_count') NOTNULL ORDER BY model_calls.rowid DESC LIMIT 1"
+        )
+        for row in self._query(sql, agent_id):
+            body = self._blobs(row["session_id"]).json(row["body"])
+            return body["system"], body["with_tool"]
+        return None
 
     def view(self, agent: AgentRow, last_cells: int = -1) -> dict[str, Any]:
         """An agent as the protocol's `views` take it."""
@@ -174,7 +186,7 @@ class History:
         return usage
 
     def _blobs(self, session_id: str) -> BlobReader:
-        return BlobReader(self._database, session_id)
+        return BlobReader(self.database, session_id)
 
     def _blobs_of(self, agent_id: str) -> BlobReader:
         rows = self._query("SELECT session_id FROM agents WHERE id = ?", agent_id)

@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from hostbridge_protocol import packets, values
 from hostbridge_protocol.runs import Receipt
 
 from ..records import events
+from . import answers
 from .blobs import Json, Long
 from .database import Statement
 from .store import Store
@@ -38,6 +38,7 @@ class Recorder:
             events.CellEnded: self._cell_ended,
             events.ModelCallStarted: self._model_call_started,
             events.ModelCallEnded: self._model_call_ended,
+            events.BudgetChanged: self._budget,
             events.CallDispatching: self._dispatching,
             events.CallSettled: self._settled,
         }
@@ -70,8 +71,7 @@ class Recorder:
             self._write(sql, row)
 
     def _answer(self, event: events.Answered) -> None:
-        packet = packets.encode(0, 0, *values.pack({"answer": event.value}))
-        self._write("UPDATE agents SET answer = ? WHERE id = ?", (packet, event.agent_id))
+        self._write("UPDATE agents SET answer = ? WHERE id = ?", (answers.pack(event.value), event.agent_id))
 
     def _message(self, event: events.MessageAdded) -> None:
         body = Json(event.message.to_dict(apart=True))
@@ -102,6 +102,8 @@ class Recorder:
         self._write(sql, (*call, json.dumps(event.reserved.to_dict())))
         prompt = event.prompt
         body = {key: getattr(prompt, key) for key in ("system", "with_tool", "thinking", "temperature", "max_tokens")}
+        if prompt.output_schema is not None:
+            body["output_schema"] = prompt.output_schema
         if event.in_conversation:
             body["message_count"] = len(prompt.messages)
         else:
@@ -113,6 +115,10 @@ class Recorder:
         reply = event.reply and Json(event.reply.to_dict())
         self._write(sql, [time.time(), json.dumps(event.usage.to_dict()), reply, event.id])
         self._write("UPDATE sessions SET seconds = ? WHERE id = ?", (event.seconds, self._session_id))
+
+    def _budget(self, event: events.BudgetChanged) -> None:
+        sql = "UPDATE sessions SET settings = json_set(settings, '$.budget', json(?)) WHERE id = ?"
+        self._write(sql, (json.dumps(event.limits), self._session_id))
 
     def _write(self, sql: str, parameters: list[Any] | tuple[Any, ...]) -> None:
         for statement in self._opening or ():

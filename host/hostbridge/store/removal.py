@@ -5,7 +5,7 @@ from . import locks
 from .database import Database
 
 _OF_ITS_AGENTS = ("messages", "cells", "state", "variables")
-_ITS_OWN = ("receipts", "model_calls", "blobs", "agents")
+_ITS_OWN = ("receipts", "model_calls", "blobs", "batches", "agents")
 
 
 def delete(database: Database, session_id: str) -> None:
@@ -14,6 +14,7 @@ def delete(database: Database, session_id: str) -> None:
     statements = [
         *(f"DELETE FROM {table} WHERE agent_id IN ({agents})" for table in _OF_ITS_AGENTS),
         "DELETE FROM prompts WHERE call_id IN (SELECT id FROM model_calls WHERE session_id = ?)",
+        "DELETE FROM batch_items WHERE batch_id IN (SELECT id FROM batches WHERE session_id = ?)",
         *(f"DELETE FROM {table} WHERE session_id = ?" for table in _ITS_OWN),
         "DELETE FROM notes WHERE scope = ?",
         "DELETE FROM sessions WHERE id = ?",

@@ -38,9 +38,18 @@ _IN_PLACE = (
 _IN_CONNECTION_STRING = re.compile(r"(\b(?:password|pwd)\s*=\s*)([^\s;&]+)", re.IGNORECASE)
 
 
+_named_keys: set[str] = set()
+
+
+def also_in(variables: Iterable[str]) -> None:
+    """These hold keys, whatever they are called."""
+    _named_keys.update(variables)
+
+
 def redact(text: str, also: Iterable[str] = (), keys: bool = True) -> str:
     """Without `keys`, only the values in `also` go: for results, where a URL's password may be the very answer."""
     known = {*also, *(_in_environment(tuple(os.environ.items())) if keys else ())}
+    known.update(os.environ.get(name, "") for name in _named_keys if keys)
     for secret in sorted(known, key=len, reverse=True):  # one may be a part of another
         if len(secret) >= _SHORTEST:
             text = text.replace(secret, _MARK)

@@ -19,3 +19,20 @@ CREATE TABLE variables (
     hash TEXT NOT NULL,  -- of a blob
     PRIMARY KEY (agent_id, name)
 );
+CREATE INDEX model_calls_by_agent ON model_calls (agent_id);
+-- A person's batch or map that has not yet succeeded as a whole.
+CREATE TABLE batches (
+    id TEXT PRIMARY KEY,
+    key TEXT NOT NULL,  -- a hash of all that it was asked with
+    session_id TEXT NOT NULL,
+    started REAL NOT NULL,
+    running INTEGER NOT NULL  -- also if its host stopped first
+);
+CREATE INDEX batches_by_key ON batches (key);
+CREATE TABLE batch_items (
+    batch_id TEXT NOT NULL,
+    position INTEGER NOT NULL,
+    agent_id TEXT,  -- in a map: the answer is that agent's
+    answer BLOB,  -- in a batch: a packet holding {"answer": ...}
+    PRIMARY KEY (batch_id, position)
+);

@@ -1,0 +1,61 @@
+"""`rlm.settle`. A person's map or batch that is run again pays only for what is missing."""
+
+import contextlib
+import hashlib
+import json
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from typing import Any
+
+from hostbridge_protocol.envelopes import Envelope
+from hostbridge_protocol.errors import HostError
+
+from ..agents.agent import Agent
+from ..agents.family import Family
+from ..broker.context import Context
+from ..broker.handler import handler
+from ..store.batches import Batch, Batches
+
+
+class KeptWork(Family):
+    def __init__(self, agents: Mapping[str, Agent], batches: Batches, folder: str) -> None:
+        super().__init__(agents)
+        self._batches = batches
+        self._folder = folder
+        self._unsettled: dict[str, tuple[Batch, bool]] = {}  # and whether the host found every item good
+
+    @contextlib.asynccontextmanager
+    async def keeping(
+        self, ctx: Context, replies: list[Envelope], request: Callable[[], Iterable[Any]], fresh: bool, checked: bool
+    ) -> AsyncIterator[Batch | None]:
+        """Around the work that fills `replies`. With `checked`, the caller has the last word, in `rlm.settle`."""
+        if not ctx.caller.is_person or len(replies) < 2:
+            yield None
+            return
+        digest = hashlib.sha256()
+        for part in (self._folder, *request()):
+            data = part if isinstance(part, bytes) else json.dumps(part, sort_keys=True).encode()
+            digest.update(b"%d " % len(data) + data)
+        batch, complete = await self._batches.open(digest.hexdigest(), fresh), False
+        try:
+            if kept := len(batch.answers):
+                paid = f"{kept:,} of {len(replies):,} answers are kept from an earlier run that did not complete"
+                ctx.emit("step", message=f"{paid}, and are not paid for again. Pass fresh=True to start anew.")
+            yield batch
+            complete = all(reply.get("status") == "ok" for reply in replies)
+            if checked:
+                self._unsettled[batch.id], complete = (batch, complete), False
+                replies[0] = {**replies[0], "batch": batch.id}
+        finally:
+            self._batches.end(batch.id, complete)
+
+    @handler("rlm.settle", effect="pure", audience="person")
+    async def settle(self, batch: str, rejected: list[int], mended: dict[str, Any]) -> None:
+        """Say which answers of a batch a pydantic model has refused, and which were mended. `rlm` calls this."""
+        if batch not in self._unsettled:
+            raise HostError("there is no such batch", "not_found")
+        found, complete = self._unsettled.pop(batch)
+        for position, answer in mended.items():
+            found.answered(int(position), answer)
+        for refused in rejected:
+            self._batches.reject(batch, refused)
+        self._batches.end(batch, complete and not rejected)
