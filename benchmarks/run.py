@@ -5,11 +5,12 @@ import os
 import sys
 import tempfile
 
-import agents
 import bridge
 import sandboxes
 import starting
 from harness import compare, contend, report
+
+import agents
 
 ROWS = {row.name: row for module in (bridge, sandboxes, starting, agents) for row in module.ROWS}
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import httpx2
 import pytest
+from mcp import Client, StdioServerParameters
 
 import mcp_server
-from mcp import Client, StdioServerParameters
 from support import TOOLS, failure, obedient, spawn, until, value
 
 STDIO = {"command": sys.executable, "args": [mcp_server.__file__, "stdio"], "env": {"SERVICE_TOKEN": "${MY_SECRET}"}}
