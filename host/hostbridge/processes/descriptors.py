@@ -2,7 +2,7 @@
 
 import os
 
-from ..config import Config
+from ..config import AgentsConfig, Config
 from . import system
 
 _RESERVED = 48  # the store, the templates, the person's kernel and files that are open for a moment
@@ -18,6 +18,8 @@ def fitted(config: Config) -> Config:
     calls = _within(agents.max_model_calls_in_flight, spare // 5)
     runs = _within(sandbox.max_parallel, spare // 4 // (depths * _PER_RUN))
     live = _within(agents.max_live, (spare - calls - runs * depths * _PER_RUN) // (depths * _PER_KERNEL))
+    if agents.max_live > AgentsConfig().max_live:  # raised for a job that may hang with fewer
+        live = agents.max_live
     return config.model_copy(
         update={
             "agents": agents.model_copy(update={"max_live": live, "max_model_calls_in_flight": calls}),
