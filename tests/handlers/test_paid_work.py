@@ -147,7 +147,9 @@ async def test_after_a_signal_a_resume_lets_the_children_go_on(server, number):
         return asyncio.sleep(600) if "unwanted" in asked.task or (hang and "slow" in asked.task) else "Done."
 
     server.script = script
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would pass on "ignore"
     host = await spawn("-m", "hostbridge", "ask", "Root.", "--model", "openai-chat:scripted", "--runtime", "sandbox")
+    signal.signal(signal.SIGINT, inherited)
     await until(lambda: sum(asked.task.startswith("child") for asked in server.requests) == 2)
     await asyncio.sleep(0.5)
     host.send_signal(number)
