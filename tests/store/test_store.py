@@ -128,7 +128,22 @@ async def test_a_store_from_a_later_version_is_left_alone(home):
 
 async def test_an_unknown_session_is_an_error():
     with pytest.raises(HostError, match="no session matches"):
-        Session(resume="nothing")
+        async with Session(resume="nothing"):
+            pass
+    code, _, err = await cli("sessions", "resume", "nothing")
+    assert code == 1
+    assert "no session matches" in err
+
+
+async def test_the_loop_runs_while_a_resume_waits_for_the_store(home):
+    async with Session() as session:
+        await value(session, "1")
+    other = sqlite3.connect(home / "store.sqlite", isolation_level=None)
+    other.execute("PRAGMA locking_mode = EXCLUSIVE")  # keeps out readers too
+    other.execute("BEGIN EXCLUSIVE")
+    asyncio.get_running_loop().call_later(0.05, other.close)
+    async with Session(resume="last", kernel=False) as resumed:
+        assert resumed.id == session.id
 
 
 @pytest.mark.slow

@@ -22,8 +22,11 @@ from ..runtimes.runner import CellRunner
 from ..runtimes.runtime import RuntimeSpec
 from ..store.database import Database
 from ..store.history import History
+from ..util.threads import in_thread
 from .host import Host, Resumed
 from .sandbox import Sandbox
+
+_NOT_OPEN = "use the Session inside `async with Session(...) as session:`"
 
 
 class Session:
@@ -48,18 +51,26 @@ class Session:
         **settings: Any,
     ) -> None:
         model = settings.pop("model") if hasattr(settings.get("model"), "complete") else None
-        resumed = None if resume is None else _look_up(resume)
         file, base = (Path(path) if path else None for path in (config, base_config))
-        loaded = sources.load(file, [resumed.session.settings if resumed else {}, settings], base)
-        self._host = host = Host(loaded, handlers, approver, model, resumed, cwd)
+        own = list(handlers)
+
+        def make_host(resumed: Resumed | None) -> Host:
+            loaded = sources.load(file, [resumed.session.settings if resumed else {}, settings], base)
+            return Host(loaded, own, approver, model, resumed, cwd)
+
+        self._make_host = make_host
+        self._resume = resume
+        # A resumed session's settings are in the store, which is read on entry, in a thread.
+        self._made = make_host(None) if resume is None else None
         self._with_kernel = kernel
-        self._runner = CellRunner(
-            partial(PersonRuntime, host.kernel_template, host.folder, host.key_variables),
-            host.broker,
-            lambda: RuntimeSpec(skills=host.skills.index(with_folders=True)),
-        )
         self._turn = asyncio.Lock()
         self._open = False
+
+    @property
+    def _host(self) -> Host:
+        if self._made is None:
+            raise RuntimeError(_NOT_OPEN)
+        return self._made
 
     @property
     def id(self) -> str:
@@ -69,7 +80,7 @@ class Session:
     @property
     def usage(self) -> Usage:
         """Of the whole tree."""
-        return self._host.ledger.usage
+        return self._host.ledger.usage if self._made else Usage()
 
     @property
     def waiting(self) -> list[str]:
@@ -84,10 +95,17 @@ class Session:
     @property
     def roots(self) -> list[Agent]:
         """The agents that `ask` has started, oldest first."""
-        return [agent for agent in self._host.tree.roots if agent.spec]
+        return [agent for agent in self._host.tree.roots if agent.spec] if self._made else []
 
     async def __aenter__(self) -> Self:
+        if self._made is None and self._resume is not None:
+            self._made = self._make_host(await in_thread(partial(_look_up, self._resume)))
         host = self._host
+        self._runner = CellRunner(
+            partial(PersonRuntime, host.kernel_template, host.folder, host.key_variables),
+            host.broker,
+            lambda: RuntimeSpec(skills=host.skills.index(with_folders=True)),
+        )
         if self._with_kernel:
             host.kernel_template.start()
         await host.__aenter__()
@@ -186,11 +204,10 @@ class Session:
 
     def _check_open(self) -> None:
         if not self._open:
-            raise RuntimeError("use the Session inside `async with Session(...) as session:`")
+            raise RuntimeError(_NOT_OPEN)
 
 
 def _look_up(name: str) -> Resumed:
-    """It only reads, so no writer holds it up."""
     with contextlib.closing(Database()) as database:
         history = History(database)
         session_id = history.find(name)
