@@ -66,7 +66,7 @@ class RunResponse:
     def _repr_html_(self) -> str:
         from .views.runs import run_bundle
 
-        return run_bundle(self)["text/html"]
+        return run_bundle(self.to_dict())["text/html"]
 
     def to_dict(self) -> dict[str, Any]:
         # Not `asdict`, which would copy the result item by item.

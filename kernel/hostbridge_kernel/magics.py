@@ -47,7 +47,7 @@ class HostMagics(Magics):
             "requirements": options.require,
         }
         response = RunResponse.from_dict(self._request("sandbox.run", request, on_event=_print_output))
-        display(run_bundle(response, with_output=False), raw=True)
+        display(run_bundle(response.to_dict(), with_output=False), raw=True)
         if options.response:
             self.shell.user_ns[options.response] = response
         if response.error is None:
