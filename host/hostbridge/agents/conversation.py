@@ -12,7 +12,7 @@ from hostbridge_protocol.text import clip, one_line
 from ..config import AgentsConfig
 from ..models.base import OnText
 from ..models.plain import Misfit, fitting
-from ..records.events import Activity, Answered, Events, MessageAdded
+from ..records.events import Activity, Answered, Events, MessageAdded, Wrote
 from ..records.messages import TOOL_NAME, Message, Prompt, Reply, Text, ToolCall
 from ..records.rows import CellRow
 from ..runtimes.runner import CellRunner
@@ -257,6 +257,7 @@ class Conversation:
 
         def on_text(text: str) -> None:
             nonlocal written
+            self._events.publish(Wrote(self._agent_id, text))
             self.report(step, written := (written + text)[-_SHOWN_CHARS:])
 
         self.report(step)

@@ -17,7 +17,7 @@ from hostbridge_protocol.errors import HostError
 
 from ..broker.port import Port
 from ..config import WorkspaceConfig
-from ..records.cells import Cell, CellError, CellStatus
+from ..records.cells import Cell, CellError, CellStatus, Collector
 from ..runtimes.runtime import RuntimeSpec
 from ..sandbox.backend import GuestSpec, MachineLostError, OnOutput
 from ..util.files import remove_tree
@@ -175,7 +175,7 @@ class RemoteKernel:
         node.ports[self._key] = port
         await self._ask("start_kernel", spec=spec)
 
-    async def execute(self, code: str) -> Cell:
+    async def execute(self, code: str, outputs: Collector | None = None) -> Cell:
         cell = await self._ask("run_cell", code=code)
         return Cell(**{**cell, "error": cell["error"] and CellError(**cell["error"])})
 

@@ -69,13 +69,15 @@ class Agents(Family):
             return await self._tree.result(child)
 
     @handler("rlm.ask", timeout_s=None)
-    async def ask(self, prompt: Text, ctx: Context, kwargs: ChildOptions | None = None, with_id: bool = False) -> Any:
+    async def ask(
+        self, prompt: Text, ctx: Context, kwargs: ChildOptions | None = None, with_id: bool = False, show: bool = False
+    ) -> Any:
         """Start a sub-agent and wait for its answer. Cancelling the request cancels the child.
 
-        With `with_id` the reply is `answer` and `rlm_child_id`.
+        With `with_id` the reply is `answer` and `rlm_child_id`. With `show` a person is sent its steps, as events.
         """
         child = await self._spawn(prompt, kwargs, ctx)
-        await self._see_through([child], ctx)
+        await self._see_through([child], ctx, turn=show)
         answer = await self._tree.result(child)
         return {"answer": answer, "rlm_child_id": child.id} if with_id else answer
 
@@ -184,8 +186,8 @@ class Agents(Family):
             self._tree.check_room(parent, [options.name])
             return self._tree.spawn(await self._admission.with_context(spec, options, offered), parent, options.name)
 
-    async def _see_through(self, children: Sequence[Agent], ctx: Context, kept: int = 0) -> None:
-        with waiting(self._events, ctx, children, kept=kept):
+    async def _see_through(self, children: Sequence[Agent], ctx: Context, kept: int = 0, turn: bool = False) -> None:
+        with waiting(self._events, ctx, children, kept=kept, turn=turn):
             try:
                 for child in children:
                     await child.wait()

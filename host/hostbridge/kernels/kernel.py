@@ -25,9 +25,9 @@ _LARGEST_OUTPUT = 64 << 20
 
 
 class _Execution:
-    def __init__(self, msg_id: str) -> None:
+    def __init__(self, msg_id: str, outputs: Collector) -> None:
         self.marker = msg_id.encode()
-        self.outputs = Collector()
+        self.outputs = outputs
         self.began = asyncio.Event()
         self.ended = asyncio.Event()
         self.reply: dict[str, Any] | None = None
@@ -68,9 +68,9 @@ class Kernel:
         self._bridge = Bridge(provisioner.info, port, greeting, end)
         await self._until(self._bridge.attached)
 
-    async def execute(self, code: str, *, silent: bool = False) -> Cell:
+    async def execute(self, code: str, outputs: Collector | None = None, *, silent: bool = False) -> Cell:
         shell = self._channels["shell"]
-        self._execution = execution = _Execution(msg_id := shell.framer.new_id())
+        self._execution = execution = _Execution(msg_id := shell.framer.new_id(), outputs or Collector())
         try:
             if self.alive:
                 request = {"code": code, "silent": silent, "allow_stdin": False, "stop_on_error": False}

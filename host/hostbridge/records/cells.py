@@ -102,6 +102,13 @@ class Collector:
                     self._displays.setdefault(display_id, []).append(output)
                     self._display_sizes[display_id] = size
 
+    def so_far(self) -> list[Output]:
+        """For a display of a cell that is still running."""
+        if not self._pieces:
+            return list(self._outputs)
+        self._pieces = ["".join(self._pieces)]
+        return [*self._outputs[:-1], {**self._outputs[-1], "text": self._pieces[0]}]
+
     def finish(self) -> list[Output]:
         self._clear_next = False
         for name, stream in self._streams.items():

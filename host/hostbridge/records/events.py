@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from hostbridge_protocol.runs import Receipt
 
-from .cells import Cell
+from .cells import Cell, Collector
 from .messages import Message, Prompt, Reply
 from .rows import AgentRow, Variable
 from .usage import Usage
@@ -20,6 +20,13 @@ class Activity(NamedTuple):
     agent_id: str
     step: str
     text: str  # the last of what it wrote
+
+
+class Wrote(NamedTuple):
+    """The next piece of a reply that is still streaming."""
+
+    agent_id: str
+    text: str
 
 
 class Answered(NamedTuple):
@@ -48,6 +55,7 @@ class CellStarted(NamedTuple):
     number: int
     call_id: str | None
     code: str
+    outputs: Collector | None = None  # they gather here while it runs
 
 
 class CellEnded(NamedTuple):
@@ -65,6 +73,7 @@ class Wait:
     agent_ids: Sequence[str]
     calls: int
     kept: int = 0  # items that an earlier run has answered
+    turn: bool = False  # its one agent's steps are shown in full
 
 
 class WaitBegan(NamedTuple):
@@ -133,6 +142,7 @@ class RunStage(NamedTuple):
 Event = (
     AgentChanged
     | Activity
+    | Wrote
     | Answered
     | MessageAdded
     | StateChanged

@@ -32,9 +32,9 @@ class GuestRuntime:
             problem = f"{cell.error.type}: {cell.error.message}"
             raise HostError(f"the guest could not take its context ({problem}); see sandbox.memory_mb", "start_failed")
 
-    async def execute(self, code: str) -> Cell:
+    async def execute(self, code: str, outputs: Collector | None = None) -> Cell:
         self._count += 1
-        return await self._run({"mode": "cell", "code": code})
+        return await self._run({"mode": "cell", "code": code}, outputs)
 
     async def time_out(self, status: CellStatus = "timeout") -> None:
         """A guest cannot be interrupted, only ended."""
@@ -45,9 +45,9 @@ class GuestRuntime:
         if self._guest:
             await self._guest.close()
 
-    async def _run(self, request: dict[str, object]) -> Cell:
+    async def _run(self, request: dict[str, object], outputs: Collector | None = None) -> Cell:
         assert self._guest and self._port
-        outputs = Collector()
+        outputs = outputs or Collector()
         try:
             report = await self._guest.execute(values.pack(request), self._port, outputs.stream, last=False)
         except MachineLostError:

@@ -14,7 +14,7 @@ from ..kernels.kernel import Kernel
 from ..processes.confinement import Policy
 from ..processes.template import ForkTemplate
 from ..processes.watch import Watch
-from ..records.cells import Cell, CellStatus
+from ..records.cells import Cell, CellStatus, Collector
 from .runtime import RuntimeSpec
 
 _SPARES_AT_FIRST, _SPARES = 1, 6  # a session that has used one kernel is likely to fan out
@@ -93,9 +93,9 @@ class KernelRuntime:
             problem = f"{error.type}: {error.message}"
             raise HostError(f"the kernel could not take its context ({problem}); see agents.memory_mb", "start_failed")
 
-    async def execute(self, code: str) -> Cell:
+    async def execute(self, code: str, outputs: Collector | None = None) -> Cell:
         assert self._kernel is not None
-        cell = await self._kernel.execute(code)
+        cell = await self._kernel.execute(code, outputs)
         if _FILE_TOO_LARGE.search(cell.transcript()):
             limit = f"{self._kernels.policy.scratch_mb:,g} MB (agents.scratch_mb)"
             note = (

@@ -7,7 +7,7 @@ from hostbridge_protocol.environment import without_keys
 from ..broker.port import Port
 from ..kernels.kernel import Kernel
 from ..processes.template import ForkTemplate
-from ..records.cells import Cell, CellStatus
+from ..records.cells import Cell, CellStatus, Collector
 from .runtime import RuntimeSpec
 
 
@@ -19,8 +19,8 @@ class PersonRuntime:
         await self._kernel.launch()
         await self._kernel.attach(port, {"skills": spec.skills})
 
-    async def execute(self, code: str) -> Cell:
-        return await self._kernel.execute(code)
+    async def execute(self, code: str, outputs: Collector | None = None) -> Cell:
+        return await self._kernel.execute(code, outputs)
 
     async def time_out(self, status: CellStatus = "timeout") -> None:
         await self._kernel.stop_cell(status)

@@ -9,7 +9,7 @@ from hostbridge_protocol.errors import HostError, describe
 
 from ..broker.broker import Broker
 from ..broker.port import Origin, OriginPort
-from ..records.cells import Cell, CellStatus
+from ..records.cells import Cell, CellStatus, Collector
 from ..records.events import CellEnded, CellStarted, Commit
 from ..util.clock import Clock
 from ..util.tasks import Tasks
@@ -62,7 +62,7 @@ class CellRunner:
         runtime, events, owner = await self.ready(), self._broker.events, self._broker.caller.agent_id or ""
         self.count = number = self.count + 1
         self._port.origin = Origin(CellRef(call_id or str(number), code))
-        events.publish(CellStarted(owner, number, call_id, code))
+        events.publish(CellStarted(owner, number, call_id, code, outputs := Collector()))
         cell = Cell("interrupted")
         try:
             if self._commit:
@@ -70,7 +70,7 @@ class CellRunner:
             self._running = True
             if timeout_s is not None:
                 self._clock.start(timeout_s, self._time_out)
-            cell = await runtime.execute(code)
+            cell = await runtime.execute(code, outputs)
         finally:
             self._running = False
             self._clock.stop()

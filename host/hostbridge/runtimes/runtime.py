@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 from hostbridge_protocol.runs import RuntimeName
 
 from ..broker.port import Port
-from ..records.cells import Cell, CellStatus
+from ..records.cells import Cell, CellStatus, Collector
 
 
 class RuntimeSpec(NamedTuple):
@@ -18,8 +18,8 @@ class Runtime(Protocol):
     async def start(self, port: Port, spec: RuntimeSpec) -> None:
         """HostError if it cannot."""
 
-    async def execute(self, code: str) -> Cell:
-        """After a cell with `lost_state`, the runtime is only good for closing."""
+    async def execute(self, code: str, outputs: Collector | None = None) -> Cell:
+        """Outputs go to `outputs` as they come. After a cell with `lost_state`, it is only good for closing."""
 
     async def time_out(self, status: CellStatus = "timeout") -> None:
         """End the running cell, by whatever it takes. It then has that status."""
