@@ -4,9 +4,21 @@ A script decides what the model says. The server does the rest as providers docu
 signs reasoning, streams, caches, limits and bills. A token is four bytes here.
 """
 
-from .dialects import LLAMA_CPP, OLLAMA, VLLM, Dialect
+from .dialects import LLAMA_CPP, NO_VISION, OLLAMA, VLLM, Dialect
 from .limits import Limits
 from .script import Asked, Refuse, Say
 from .server import KEY, ModelServer
 
-__all__ = ["KEY", "LLAMA_CPP", "OLLAMA", "VLLM", "Asked", "Dialect", "Limits", "ModelServer", "Refuse", "Say"]
+__all__ = [
+    "KEY",
+    "LLAMA_CPP",
+    "NO_VISION",
+    "OLLAMA",
+    "VLLM",
+    "Asked",
+    "Dialect",
+    "Limits",
+    "ModelServer",
+    "Refuse",
+    "Say",
+]

@@ -9,11 +9,12 @@ from datetime import UTC, datetime, timedelta
 from .caching import LONG_TTL_S, SHORT_TTL_S
 from .generation import pieces
 from .models import model_named
-from .script import Asked, Block, Refuse, parts_of, require, text_of
+from .script import Asked, Block, Refuse, billed_text, images_in, parts_of, require
 from .signing import signature
 
 _LOOKBACK_BLOCKS = 20
 _MOST_MARKERS = 4
+_MOST_IMAGES = 100
 _STOP_REASONS = {
     "stop": "end_turn",
     "calls": "tool_use",
@@ -48,6 +49,8 @@ class Messages:
         require(body.get("max_tokens"), "max_tokens: Field required")
         _check_settings(body)
         _check_calls(messages)
+        count = len(list(images_in(messages)))
+        require(count <= _MOST_IMAGES, f"too much media: 0 document pages + {count} images > {_MOST_IMAGES}")
         blocks = [_block("tools", tool) for tool in body.get("tools", ())]
         blocks += [_block("system", part) for part in parts_of(body.get("system") or None)]
         thoughts = []
@@ -167,8 +170,8 @@ def _binding(blocks):
 
 def _block(role, part):
     bare = {key: value for key, value in part.items() if key != "cache_control"}
-    is_text = part.get("type") in ("text", "tool_result")
-    return Block(role, text_of(part) if is_text else json.dumps(bare, ensure_ascii=False), _ttl_s(part))
+    is_text = part.get("type") in ("text", "tool_result", "image")
+    return Block(role, billed_text(part) if is_text else json.dumps(bare, ensure_ascii=False), _ttl_s(part))
 
 
 def _ttl_s(holder):

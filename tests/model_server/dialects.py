@@ -24,6 +24,26 @@ def _vllm_overflow(count, limit):
     return Refuse(400, body={"error": {"message": message, "type": "BadRequestError", "param": None, "code": 400}})
 
 
+NO_VISION = {
+    "openai": Refuse(400, "Invalid content type. image_url is only supported by certain models."),
+    "vllm": Refuse(400, "/models/scripted is not a multimodal model"),
+    "vllm, images off": Refuse(400, "At most 0 image(s) may be provided in one request."),
+    "llama.cpp": Refuse(
+        500, "image input is not supported - hint: if this is unexpected, you may need to provide the mmproj"
+    ),
+    "ollama": Refuse(400, "Multimodal data provided, but model does not support multimodal requests."),
+    "ollama, older": Refuse(500, "this model is missing data required for image input"),
+    "ollama's cloud": Refuse(400, "this model does not support image input"),
+    "openrouter": Refuse(404, "No endpoints found that support image input"),
+    "deepseek": Refuse(
+        400,
+        "Failed to deserialize the JSON body into the target type: messages[0]: unknown variant `image_url`, "
+        "expected `text` at line 1 column 312",
+    ),
+    "groq": Refuse(400, "message[0].content must be a string"),
+}
+
+
 @dataclass(frozen=True)
 class Dialect:
     """The defaults are OpenAI's own. Each quirk can also be had alone."""
@@ -43,6 +63,9 @@ class Dialect:
     object_arguments: bool = False  # in place of JSON text, in a stream
     running_usage: bool = False  # every chunk has the totals so far
     null_last_delta: bool = False
+    no_vision: Refuse | None = None  # its answer to a request with an image
+    most_images: int = 1500
+    user_after_tool: bool = True
 
 
 LLAMA_CPP = Dialect(

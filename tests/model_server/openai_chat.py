@@ -1,12 +1,14 @@
 """OpenAI's Chat Completions API, in a dialect."""
 
+import itertools
 import json
 import time
+from dataclasses import replace
 
 from .generation import pieces
 from .models import model_named
 from .openai_common import SYSTEM_ROLES, OpenAI, check_sampling, content_blocks, tool_blocks, usage_of
-from .script import TOKEN_BYTES, Asked, Block, require
+from .script import TOKEN_BYTES, Asked, Block, images_in, require
 
 _FINISH_REASONS = {"length": "length", "window": "length", "filter": "content_filter"}
 
@@ -23,6 +25,11 @@ class Chat(OpenAI):
         if self.strict:
             _check_settings(body)
             _check_calls(messages)
+        self._check_images(messages)
+        pairs = itertools.pairwise(message["role"] for message in messages)
+        require(
+            self.dialect.user_after_tool or ("tool", "user") not in pairs, "Unexpected role 'user' after role 'tool'"
+        )
         blocks = tool_blocks(body)
         for message in body["messages"]:
             calls = [Block("assistant", call["function"]["arguments"]) for call in message.get("tool_calls", ())]
@@ -32,6 +39,14 @@ class Chat(OpenAI):
         max_tokens = next((body[field] for field in self.dialect.length_fields if field in body), None)
         thoughts = (message.get("reasoning") or message.get("reasoning_content") for message in messages)
         return Asked(body, system, messages, blocks, step, max_tokens, filter(None, thoughts))
+
+    def _check_images(self, messages):
+        others = [message for message in messages if message["role"] != "user"]
+        require(not any(images_in(others)), "Image URLs are only allowed for messages with role 'user'.")
+        count, most = len(list(images_in(messages))), self.dialect.most_images
+        if count and self.dialect.no_vision:
+            raise replace(self.dialect.no_vision)
+        require(count <= most, f"At most {most} image(s) may be provided in one request.")
 
     def fit(self, asked, limit):
         dialect = self.dialect

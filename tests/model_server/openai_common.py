@@ -5,7 +5,7 @@ import math
 
 from .caching import LONG_TTL_S
 from .models import model_named
-from .script import Block, Refuse, parts_of, require, text_of, tokens
+from .script import Block, Refuse, billed_text, parts_of, require, tokens
 
 SYSTEM_ROLES = ("system", "developer")
 _BREAKPOINT_TTL_S = {"30m": 1800, "12h": 12 * LONG_TTL_S}
@@ -75,7 +75,8 @@ def tool_blocks(body):
 def content_blocks(role, content):
     marked = _BREAKPOINT_TTL_S["30m"]
     return [
-        Block(role, text_of(part), marked if "prompt_cache_breakpoint" in part else None) for part in parts_of(content)
+        Block(role, billed_text(part), marked if "prompt_cache_breakpoint" in part else None)
+        for part in parts_of(content)
     ]
 
 

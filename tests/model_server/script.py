@@ -1,9 +1,15 @@
 """What a script is given, and what it may answer. Both are the same for every wire format."""
 
+import base64
+import hashlib
+import io
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from PIL import Image
+
 TOKEN_BYTES = 4
+_PIXELS_PER_TOKEN = 750
 
 
 def encoded(text):
@@ -70,6 +76,35 @@ class Asked:
     @property
     def tokens(self):
         return sum(block.tokens for block in self.blocks)
+
+    @property
+    def images(self):
+        """The bytes of each, in order."""
+        return list(images_in(self.messages))
+
+
+def images_in(content):
+    if isinstance(content, list):
+        for part in content:
+            yield from images_in(part)
+    elif isinstance(content, dict) and content.get("type") in ("image", "image_url", "input_image"):
+        source = content.get("source") or content["image_url"]
+        data = source if isinstance(source, str) else source.get("data") or source["url"]
+        yield base64.b64decode(data.rpartition(",")[2])
+    elif isinstance(content, dict):
+        yield from images_in(content.get("content") or content.get("output"))
+
+
+def billed_text(part):
+    """An image counts by its pixels, as text of that length which is the same for the same image."""
+    texts = [text_of(part)]
+    for data in images_in(part):
+        try:
+            width, height = Image.open(io.BytesIO(data)).size
+        except OSError:
+            raise Refuse(400, "Could not process image", "invalid_image") from None
+        texts.append(hashlib.sha256(data).hexdigest().ljust(width * height // _PIXELS_PER_TOKEN * TOKEN_BYTES))
+    return "".join(texts)
 
 
 def text_of(content):

@@ -70,6 +70,7 @@ class NamedModel(Section):
     thinking: bool | Literal["minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     max_output_tokens: Positive | None = None
     context_tokens: Positive | None = None
+    images: bool | None = None
     max_in_flight: Positive | None = None
     price: Price | None = None
 
@@ -82,6 +83,7 @@ class ModelsConfig(Section):
     max_output_tokens: Positive | None = None
     context_tokens: Positive | None = None
     temperature: float | None = None
+    images: bool = True
     retries: Count = 3
     timeout_s: Amount = 600
     patience_s: Amount = 900

@@ -16,6 +16,13 @@ NAMING = (
     'compatible servers are "openai-chat:NAME" with OPENAI_BASE_URL.'
 )
 
+ImageFault = Literal["no vision", "too many", "unreadable"]
+_ABOUT_IMAGES = {
+    "no vision": "This model cannot see images: pass `model=` one that can, or leave out the attachments.",
+    "too many": "Send fewer attachments in one call.",
+    "unreadable": "Check that each attachment is a whole PNG or JPEG image, of 2,000 pixels a side or fewer.",
+}
+
 
 class ModelError(HostError):
     """`billed` is false where the provider turned the call away, and so generated nothing.
@@ -40,6 +47,15 @@ class ModelError(HostError):
         self.busy = busy  # it takes nothing just now, and all calls to it should wait
         self.unreachable = False
         self.cap_too_large = False
+
+
+class ImagesRefused(ModelError):
+    """The server turned a request away for its images. `most` is how many it takes, if it said so."""
+
+    def __init__(self, message: str, why: ImageFault, most: int | None = None) -> None:
+        super().__init__(f"{message} {_ABOUT_IMAGES[why]}")
+        self.why = why
+        self.most = most
 
 
 def refused(name: str, reason: str, counts: Reply | None, billed: bool = False) -> ModelError:

@@ -19,7 +19,7 @@ from ..records.rows import Recorded
 from ..records.usage import Usage
 from ..util.secrets import redact
 from . import allowance, prefixes, progress
-from .base import Model, ModelError, OnText
+from .base import ImagesRefused, Model, ModelError, OnText
 from .caps import Caps
 from .catalog import Catalog
 from .cleaning import clean_prompt, clean_reply, encodable
@@ -56,7 +56,7 @@ class _Call:
 
 
 class _Again(Exception):
-    """The cap that we chose was wrong, and the next attempt has another."""
+    """The cap or the images that we chose were wrong, and the next attempt has others."""
 
 
 class ModelCalls:
@@ -84,6 +84,9 @@ class ModelCalls:
         try:
             if recorded := await self._replays.find(key, account.agent_id, account.revived):
                 return self._replay(name, account, prompt, recorded, on_text is not None)
+            if prompt.needs_images and not self._catalog.takes_images(name):
+                setting = "" if settings.images else " (its setting `images` is false)"
+                raise ImagesRefused(f"{name} takes only text{setting}.", "no vision")
             model = await self._catalog.open(name, priced=self._ledger.budget.usd is not None)
             call = _Call(name, model, prompt, key, account, on_text, self._governor(name, model))
             if self._ledger.caps_output:
@@ -159,9 +162,11 @@ class ModelCalls:
             self._events.publish(Stalled(call.key, None, 0))
 
     async def _attempt(self, call: _Call, ticket: Ticket) -> Reply:
-        prompt, caps = call.prompt, self._caps[call.name]
+        vision, caps = self._catalog.vision(call.name), self._caps[call.name]
+        prompt = vision.shown(call.prompt)
         size = prompt.size()
         bound, likely = prompt.most_input_tokens or size, progress.tokens_in(size)
+        bound += getattr(call.model, "extra_image_tokens", 0) * len(prompt.images)
         reservation = await self._reserve(call, bound)
         own_cap = self._ledger.caps_output and prompt.max_tokens is None
         if self._ledger.caps_output:
@@ -193,6 +198,7 @@ class ModelCalls:
             async with asyncio.timeout(self._config.timeout_s):
                 given = await call.model.complete(prompt, on_text if streamed else None)
             call.governor.taken(ticket)
+            vision.taken(prompt)
             given = clean_reply(given, prompt)
             written = max(seen.output_tokens(), progress.tokens_in(given.message.size()))
             spent, sent = self._counted(call, given) or unconfirmed(written), False
@@ -207,6 +213,8 @@ class ModelCalls:
             counted = self._counted(call, error.counts)
             spent, sent = counted or Usage(), error.billed and not counted
             if own_cap and error.cap_too_large and caps.too_large(reservation.max_tokens):
+                raise _Again from None
+            if isinstance(error, ImagesRefused) and vision.refused(prompt, error):
                 raise _Again from None
             raise
         except TimeoutError:

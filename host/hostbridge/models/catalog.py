@@ -11,9 +11,11 @@ from ..records.messages import Message, Reply
 from ..util.tasks import Tasks
 from ..util.threads import in_thread
 from .base import NAMING, Model
+from .vision import Vision
 
 _LOCAL = "local:"
 _CACHE_WRITE = 1.25
+_COMMON = ("temperature", "max_output_tokens", "context_tokens", "images")
 
 
 class Catalog:
@@ -22,6 +24,7 @@ class Catalog:
         names = [self.default, *config.models.named, *config.models.allowed, config.agents.sub_model]
         self.names = list(dict.fromkeys(filter(None, names)))
         self._settings: dict[str, NamedModel] = {}
+        self._visions: dict[str, Vision] = {}
         self._config = config
         self._hint = hint
         self._given = given
@@ -60,7 +63,7 @@ class Catalog:
             models = self._config.models
             named = models.named.get(name) or NamedModel(model=name)
             price = next(filter(None, map(models.prices.get, (name, named.model, named.model.partition(":")[2]))), None)
-            common = {key: getattr(models, key) for key in ("temperature", "max_output_tokens", "context_tokens")}
+            common = {key: getattr(models, key) for key in _COMMON}
             missing = {key: value for key, value in (common | {"price": price}).items() if getattr(named, key) is None}
             self._settings[name] = named.model_copy(update=missing)
         return self._settings[name]
@@ -71,6 +74,15 @@ class Catalog:
 
     def is_local(self, name: str) -> bool:
         return self.settings(name).model.startswith(_LOCAL)
+
+    def vision(self, name: str) -> Vision:
+        if name not in self._visions:
+            self._visions[name] = Vision(bool(self.settings(name).images) and not self.is_local(name))
+        return self._visions[name]
+
+    def takes_images(self, name: str) -> bool:
+        """As far as is known: most servers tell only by refusing one."""
+        return self.vision(name).takes_images
 
     def for_callee(self, wanted: str | None, callers: str | None) -> str:
         """The model of a child or a plain call. `callers` is the calling agent's own, and None for the person."""
@@ -120,8 +132,11 @@ class Catalog:
         return opening
 
     async def _load(self, name: str) -> Model:
-        if self._given and name == self._given.name:
-            return self._given
+        model = self._given if self._given and name == self._given.name else await self._new_client(name)
+        self.vision(name).takes_images &= getattr(model, "takes_images", True)
+        return model
+
+    async def _new_client(self, name: str) -> Model:
         try:
             return await in_thread(partial(_client, name, self.settings(name)))
         except Exception as error:

@@ -8,7 +8,7 @@ from pydantic_ai import exceptions
 from hostbridge_protocol.errors import describe
 
 from ..records.messages import Reply
-from .base import NAMING, ModelError, refused
+from .base import NAMING, ImagesRefused, ModelError, refused
 
 _PASSING = (408, 409, 425, 429)
 _LASTING = (501, 505)
@@ -40,6 +40,27 @@ _FILTERED = re.compile(
 )
 _NO_TOOLS = re.compile(r"does not support tools|requires? --(jinja|enable-auto-tool-choice)")
 _WRONG_API = re.compile(r"v1/responses|OpenAIResponsesModel|not a chat model")
+_NO_VISION = re.compile(
+    "|".join(
+        [
+            r"image_url is only supported by certain models",  # OpenAI
+            r"not a multi-?modal model",  # vLLM
+            r"(images?|image[ _](inputs?|content|url)|vision|multi-?modal inputs?)\W+(is |are )?(not |un)supported",
+            r"(not|n.t|no endpoints found that) support (images|image[ _](input|content|url)|vision|multi-?modal)",
+            r"missing data required for image input",  # Ollama
+            r"(unknown variant|unsupported content type)\W+(image_url|input_image)",  # DeepSeek
+            r"content\W* must be a string",  # Groq
+            r"only supports? text|only \W*text\W* content",
+        ]
+    ),
+    re.IGNORECASE,
+)
+_TOO_MANY_IMAGES = re.compile(
+    r"too (many images|much media)|at most \d+ image|(number of|many-)images?\b.{0,40}(exceed|allowed|request)",
+    re.IGNORECASE,
+)
+_MOST_IMAGES = re.compile(r"(?:at most|up to|maximum of|max(?:imum)? allowed(?: is|:)?) (\d+)", re.IGNORECASE)
+_ABOUT_AN_IMAGE = re.compile(r"(?<![\w/-])(invalid_)?image(?![/-])", re.IGNORECASE)  # not in a model's name
 
 
 def explain(name: str, error: Exception, counts: Reply | None, setting: Callable[[str], str]) -> ModelError:
@@ -70,6 +91,22 @@ def explain(name: str, error: Exception, counts: Reply | None, setting: Callable
     elif status in (400, 422) and _CAP_TOO_LARGE.search(said):
         failure.cap_too_large = True
         failure.args = (f"{message} Lower max_tokens, or models.max_output_tokens.",)
+    return failure
+
+
+def about_images(name: str, error: Exception, failure: ModelError) -> ModelError:
+    """For a request that had images: the failure, or the refusal of those that it amounts to."""
+    status, said = getattr(error, "status_code", None), describe(error)
+    if failure.code != "model_error" or failure.busy or failure.counts or status in (401, 402, 429):
+        return failure
+    message = f"{name} failed: {said}"
+    if _TOO_MANY_IMAGES.search(said):
+        most = int(found[1]) if (found := _MOST_IMAGES.search(said)) else None
+        return ImagesRefused(message, "no vision" if most == 0 else "too many", most)
+    if _NO_VISION.search(said):
+        return ImagesRefused(message, "no vision")
+    if status in (400, 413, 415, 422, 500) and _ABOUT_AN_IMAGE.search(said):
+        return ImagesRefused(message, "unreadable")
     return failure
 
 

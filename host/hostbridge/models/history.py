@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from pydantic_ai import messages
 
@@ -9,34 +10,51 @@ from ..records.messages import Image, Message, Prompt, Text, ToolCall
 from .responses import answer_text
 
 
-def history(prompt: Prompt, with_markers: bool = False) -> list[messages.ModelMessage]:
-    """With markers, the start that other prompts share is a part of its own, with the mark for the cache after it."""
+class Form(NamedTuple):
+    """What a server takes."""
+
+    markers: bool = False  # the start that other prompts share is a part of its own, with a mark for the cache after it
+    images_in_results: bool = False  # else they follow the last result, as the user's
+    user_after_results: bool = True
+
+
+def history(prompt: Prompt, form: Form) -> list[messages.ModelMessage]:
     earlier: list[messages.ModelMessage] = []
     parts: list[messages.ModelRequestPart] = [messages.SystemPromptPart(prompt.system)] if prompt.system else []
     said: list[messages.UserContent] = []
     names: dict[str | None, str] = {}
 
-    def request() -> messages.ModelRequest:
+    def request() -> list[messages.ModelMessage]:
         content = said[0] if len(said) == 1 and isinstance(said[0], str) else said
-        return messages.ModelRequest([*parts, *([messages.UserPromptPart(content)] if said else [])])
+        users = [messages.UserPromptPart(content)] if said else []
+        if users and names and parts and not form.user_after_results:
+            between = messages.ModelResponse([messages.TextPart("OK.")])
+            return [messages.ModelRequest(parts), between, messages.ModelRequest(users)]
+        return [messages.ModelRequest([*parts, *users])]
 
     for number, message in enumerate(prompt.messages):
         if message.role == "assistant":
-            earlier += [request(), _response(message)]
+            earlier += [*request(), _response(message)]
             parts, said, names = [], [], {call.id: call.name for call in message.calls}
         elif message.role == "tool" and not message.fenced:
-            parts.append(messages.ToolReturnPart(names[message.call_id], message.text, message.call_id or ""))
-            said += map(_content, message.images)
+            result: str | list[messages.UserContent] = message.text
+            if message.images and form.images_in_results:
+                shown = (part for part in message.parts if not isinstance(part, ToolCall))
+                result = [_content(part) for part in shown if isinstance(part, Image) or part.text.strip()]
+            elif message.images:
+                result = result or "(images follow)"
+                said += [f"Displayed by call {list(names).index(message.call_id) + 1}:", *map(_content, message.images)]
+            parts.append(messages.ToolReturnPart(names[message.call_id], result, message.call_id or ""))
         else:
             # One turn for all in a row: many chat templates insist that the roles take turns.
             for at, part in enumerate(message.parts):
                 if isinstance(part, Text) and said and isinstance(said[-1], str):
                     said[-1] += part.text if at else f"\n\n{part.text}"
-                elif not isinstance(part, ToolCall):
+                elif isinstance(part, Image) or (isinstance(part, Text) and (part.text.strip() or not message.images)):
                     said.append(_content(part))
-                if with_markers and prompt.cache and (number, at + 1) == (0, prompt.shared_parts):
+                if form.markers and prompt.cache and (number, at + 1) == (0, prompt.shared_parts):
                     said.append(messages.CachePoint())
-    return [*earlier, request()]
+    return [*earlier, *request()]
 
 
 def _content(part: Text | Image) -> messages.UserContent:

@@ -36,7 +36,7 @@ def image(data: bytes) -> Image:
 
 def prompts(common: Prompt, texts: Sequence[str], images: Sequence[Image]) -> Callable[[int], Prompt]:
     """Each prompt by its position, with what it shares with the others set apart."""
-    many = len(texts) > 1
+    common, many = replace(common, needs_images=bool(images)), len(texts) > 1
     before = len(common.system) + prefixes.SHORTEST * len(images)
     lengths = prefixes.common_lengths(texts, before) if many else [0]
 

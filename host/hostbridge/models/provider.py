@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import warnings
 from typing import Any
 
 import genai_prices
@@ -18,12 +19,17 @@ from . import progress
 from .base import TOOL_DESCRIPTION, TOOL_SCHEMA, ModelError, OnText
 from .compatible import ChatRepairs, listed_context_tokens
 from .endpoints import Endpoint
-from .failures import explain
-from .history import history
+from .failures import about_images, explain
+from .history import Form, history
 from .responses import counts_of, reply_of
 
 _TOOLS = [ToolDefinition(name=TOOL_NAME, description=TOOL_DESCRIPTION, parameters_json_schema=TOOL_SCHEMA)]
 _ABOUT_SCHEMAS = re.compile(r"schema|response_format|output_config|output_format|structured", re.IGNORECASE)
+_USER_AFTER_TOOL = re.compile(r"role\W+user\W+after role\W+tool")  # Mistral's templates
+_DEAR_IMAGE_TOKENS = 48_169  # gpt-4o-mini counts 33 times the usual, up to these
+
+# Dropping old images does this. pydantic-ai sends the request again, and its advice is for whoever built the prompt.
+warnings.filterwarnings("ignore", ".* rejected a replayed thinking block")
 
 
 class ProviderModel:
@@ -36,6 +42,9 @@ class ProviderModel:
         self._takes_markers = bool(model.profile.get("supports_cache"))
         self._takes_schemas = bool(model.profile.get("supports_json_schema_output"))
         self._repairs = ChatRepairs(model) if hasattr(model, "validate_completion") else None
+        self._form = Form(self._takes_markers, model.system in ("anthropic", "openai") and not self._repairs)
+        self.takes_images = model.profile.get("supports_image_input", True)
+        self.extra_image_tokens = _DEAR_IMAGE_TOKENS if "gpt-4o-mini" in model.model_name else 0
         self.context_tokens = model.context_window
         self._priced = True
         self._priced = self.cost(Reply(Message("assistant", ""), 1, 1)) is not None
@@ -44,6 +53,16 @@ class ProviderModel:
         self._entered = False
 
     async def complete(self, prompt: Prompt, on_text: OnText | None) -> Reply:
+        form = self._form
+        try:
+            return await self._complete(prompt, on_text)
+        except ModelError as error:
+            if error.billed or not form.user_after_results or not _USER_AFTER_TOOL.search(str(error)):
+                raise
+        self._form = form._replace(user_after_results=False)
+        return await self._complete(prompt, on_text)
+
+    async def _complete(self, prompt: Prompt, on_text: OnText | None) -> Reply:
         schema = prompt.output_schema
         if self._takes_schemas and isinstance(schema, dict) and schema.get("type") == "object":
             try:
@@ -76,7 +95,7 @@ class ProviderModel:
             "model_request_parameters": parameters,
             "instrument": False,
         }
-        said, seen = history(prompt, self._takes_markers), progress.current.get()
+        said, seen = history(prompt, self._form), progress.current.get()
         if seen and self._repairs and (prompt.thinking or self._model.profile.get("thinking_always_enabled")):
             seen.thinks()  # a chat stream gives no sign of that
         repairs, stream = self._repairs, None
@@ -95,7 +114,8 @@ class ProviderModel:
             # Of the streams that fail, only those of OpenAI's Responses end with their counts.
             counted = stream is not None and getattr(stream, "_status", None) == "failed"
             counts = counts_of(stream.get()) if stream and counted else None
-            raise explain(self.name, error, counts, self._endpoint.setting) from error
+            failure = explain(self.name, error, counts, self._endpoint.setting)
+            raise (about_images(self.name, error, failure) if prompt.images else failure) from error
         reply = reply_of(self.name, response, streamed=stream is not None)
         if repairs:
             repairs.check_for_overflow(self.name, prompt, reply)

@@ -5,12 +5,16 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Self
 
+from .pixels import dimensions
+
 Thinking = bool | Literal["minimal", "low", "medium", "high", "xhigh", "max"]
 Role = Literal["user", "assistant", "tool", "summary"]
 
 TOOL_NAME = "python"
 _TOOL_TOKENS = 600  # what providers add to a prompt that offers a tool
-_IMAGE_TOKENS = 5000  # providers scale an image down until it takes fewer than these
+_PATCH = 28  # pixels along the side of a square that is billed as one token
+_FEWEST_IMAGE_TOKENS = 280  # some providers bill a fixed amount, however small an image is
+_MOST_IMAGE_TOKENS = 5000  # providers scale an image down until it takes fewer than these
 
 
 class Text(NamedTuple):
@@ -20,6 +24,13 @@ class Text(NamedTuple):
 class Image(NamedTuple):
     media_type: str
     data: bytes
+
+    def size(self) -> int:
+        """As for text, four times its likely tokens. That covers the providers that cut it into smaller patches."""
+        if (found := dimensions(self.data)) is None:
+            return 4 * _MOST_IMAGE_TOKENS
+        patches = -(-found[0] // _PATCH) * -(-found[1] // _PATCH)
+        return 4 * min(max(patches, _FEWEST_IMAGE_TOKENS), _MOST_IMAGE_TOKENS)
 
 
 class ToolCall(NamedTuple):
@@ -82,7 +93,9 @@ class Message:
     def size(self) -> int:
         """A bound on its tokens: no tokenizer makes more than one of a byte. With room for the markup around it."""
         texts = (self.text, *(call.arguments for call in self.calls))
-        return sum(len(text.encode(errors="backslashreplace")) + 8 for text in texts) + _IMAGE_TOKENS * len(self.images)
+        return sum(len(text.encode(errors="backslashreplace")) + 8 for text in texts) + sum(
+            map(Image.size, self.images)
+        )
 
     def to_dict(self, apart: bool = False) -> dict[str, Any]:
         """`text` is the whole text. With `apart`, `parts` takes its place where it has several."""
@@ -121,6 +134,11 @@ class Prompt:
     # What later prompts will begin with: the system prompt and `shared`, or all of this one.
     cache: Literal["prefix", "all"] | None = None
     shared_parts: int = 0
+    needs_images: bool = False  # they are what is asked about, so no text may stand in for them
+
+    @property
+    def images(self) -> list[Image]:
+        return [part for message in self.messages for part in message.parts if isinstance(part, Image)]
 
     @property
     def shared(self) -> tuple[Part, ...]:
