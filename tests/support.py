@@ -4,6 +4,7 @@ import ast
 import asyncio
 import contextlib
 import os
+import re
 import sys
 import time
 from pathlib import Path
@@ -93,6 +94,6 @@ def obedient(**options):
     def script(prompt):
         if len(prompt.messages) > 1:
             raise ModelError(prompt.messages[-1].text)
-        return Code(prompt.messages[0].text.partition("\n\n`context` is")[0])
+        return Code(re.split("\n\n(?:`context` is|The answer must fit)", prompt.messages[0].text)[0])
 
     return ScriptedModel(script, **options)

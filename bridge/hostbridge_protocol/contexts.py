@@ -1,80 +1,173 @@
-"""An agent's `context` as bytes, so that the host can keep and hand it on without understanding it."""
+"""Values between an agent and its caller, as blobs that the host keeps and hands on without understanding them.
 
-import codecs
+`upload` and `download` take a value down to an agent, and `sendable` and `received` bring one up. None of them needs
+a running loop, so a `request` may block where it would wait.
+"""
+
+import os
 import pickle
-from collections.abc import Awaitable, Callable, Iterator
+import re
+import tempfile
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from . import packets, previews, values
-from .previews import is_dataframe
-from .text import without_surrogates
+from .data import folders, reading
+from .data.folders import from_file as from_file
+from .data.nodes import Chunk
+from .data.writing import MAX_ANSWER_BYTES, MAX_TREE_BYTES, Writer
+from .errors import HostError
+from .text import one_line, without_surrogates
 
-Kind = Literal["text", "bytes", "json", "dataframe"]
+# `dataframe` is a pickle, which only version 0.1 wrote.
+Kind = Literal["text", "bytes", "json", "dataframe", "data"]
+Request = Callable[[str, dict[str, Any]], Awaitable[Any]]
 PIECE = 4 << 20
 UNKNOWN = "this session has no context with that handle"
+HANDLE = re.compile(r"(text|bytes|json|dataframe|data)-[0-9a-f]{64}")
+_MARK = "$data"
 
 
-def from_file(data: bytes, name: object) -> str | bytes:
-    """A file as a context: its text, with line ends untouched, or its bytes if it is binary."""
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        if b"\0" in data and not data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            return data
-        # As bytes, text in another encoding would give quietly wrong counts and matches.
-        raise ValueError(f"{name} is not UTF-8 text; save it as UTF-8, or pass its bytes or decoded text") from None
+class Marker(NamedTuple):
+    """What stands in a reply for a value that JSON cannot carry."""
+
+    handle: str
+    description: str
+
+    def to_reply(self) -> dict[str, Any]:
+        # The handle is bytes, so that no JSON that a model has written can be a marker.
+        return {_MARK: self.handle.encode(), "description": self.description}
+
+
+def marker(reply: Any) -> Marker | None:
+    if not isinstance(reply, dict) or not isinstance(handle := reply.get(_MARK), bytes | bytearray | memoryview):
+        return None
+    return Marker(str(handle[:100], "latin-1"), one_line(str(reply.get("description")), 300))
+
+
+async def upload(request: Request, value: Any, name: str = "context") -> str:
+    """Send a value down, and return its handle. Paths in it go as their content. `name` is what refusals call it."""
+    return await _put(request, pieces(value, name))
+
+
+async def download(request: Request, handle: str, own_context: bool = False) -> Any:
+    """What this runtime's caller has sent. Only an agent's `own_context` may be a pickle: its parent wrote that."""
+    kind, data, _ = await _fetch(request, handle)
+    return pickle.loads(data) if own_context and kind == "dataframe" else decode(kind, data)
+
+
+async def sendable(request: Request, value: Any, name: str = "the answer") -> Any:
+    """A value on its way up, as a reply can hold it: itself if strict JSON plus bytes is exact, and else a marker."""
+    if is_json(value):
+        return value
+    writer = Writer(value, name, up=True)
+    if writer.is_plain and not marker(writer.tree):
+        return writer.tree
+    description = one_line(previews.line(value), 300)
+    facts = {"kind": "data", "description": description, "needs": writer.needs}
+    return Marker(await _put(request, _pieces(facts, writer.chunks())), description).to_reply()
+
+
+async def received(request: Request, reply: Any) -> Any:
+    """The inverse of `sendable`. Nothing in the blob is trusted."""
+    if (found := marker(reply)) is None:
+        return reply
+    if not found.handle.startswith("data-"):
+        raise HostError("the answer is not in a format that is safe to read", "invalid_result")
+    _, data, folder = await _fetch(request, found.handle, MAX_ANSWER_BYTES)
+    return reading.decode(data, Path(folder) if folder else _own_folder(), MAX_TREE_BYTES)
+
+
+def is_json(value: Any) -> bool:
+    """A quick test. It says no to some values that are, such as a dict whose keys look like numbers."""
+    return value is None or type(value) in (str, bool) or values.exact_json(value) is not None
 
 
 def with_files_read(value: Any) -> Any:
-    """A Path, or a dict that holds some, with the content in place of each."""
-    if isinstance(value, dict) and any(isinstance(item, Path) for item in value.values()):
-        return {key: with_files_read(item) if isinstance(item, Path) else item for key, item in value.items()}
-    return from_file(value.read_bytes(), value) if isinstance(value, Path) else value
+    """A Path's content, or any other value as it is."""
+    return folders.content(value) if isinstance(value, Path) else value
 
 
-def pieces(value: Any) -> Iterator[dict[str, Any]]:
-    """The payloads of `context.put`. In pieces, no process holds a second copy of a large text."""
-    value = with_files_read(value)
-    kind, whole = _encode(value)
-    shown = previews.of(value, len(whole))
+def pieces(value: Any, name: str = "context") -> Iterator[dict[str, Any]]:
+    """The payloads of `context.put`. In pieces, no process holds a second copy of a large text or array."""
+    value, needs = with_files_read(value), ""
+    kind: Kind
+    chunks: list[Any]
+    if isinstance(value, str):
+        kind, chunks = "text", [value]
+    elif isinstance(value, bytes | bytearray):
+        kind, chunks = "bytes", [value]
+    elif (text := values.exact_json({"context": value})) is not None:
+        kind, chunks = "json", [packets.encode(0, 0, text.encode())]
+    elif (writer := Writer(value, name, up=False)).is_plain:
+        value = writer.tree
+        kind, chunks = "json", [packets.encode(0, 0, *values.pack({"context": value}))]
+    else:
+        kind, chunks, needs = "data", writer.chunks(), writer.needs
+        value = _replaced(value, writer.contents) if writer.contents else value
+    shown = previews.of(value, sum(map(len, chunks)), has_arrays=bool(needs))
     facts = {
         "kind": kind,
         "description": without_surrogates(shown.description),
         "preview": without_surrogates(shown.preview),
         "whole": shown.whole,
     }
-    for at in range(0, len(whole) or 1, PIECE):
-        part = whole[at : at + PIECE]
-        data = part.encode("utf-8", "surrogatepass") if isinstance(part, str) else part
-        yield {**facts, "data": data, "more": at + PIECE < len(whole)}
+    return _pieces(facts | {"needs": needs} if needs else facts, chunks)
 
 
-async def upload(request: Callable[[str, dict[str, Any]], Awaitable[Any]], value: Any) -> str:
-    """Send a context with `context.put`, and return its handle."""
+def decode(kind: Kind, data: bytearray | memoryview) -> Any:
+    if kind == "text":
+        return str(data, "utf-8", "surrogatepass")
+    if kind == "bytes":
+        return bytes(data)
+    if kind == "json":
+        packet = packets.decode(bytes(data))
+        return values.unpack(packet.text, packet.buffers)["context"]
+    return reading.decode(memoryview(data))
+
+
+def _replaced(value: Any, contents: dict[Path, Any]) -> Any:
+    if isinstance(value, dict):
+        return {key: _replaced(item, contents) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_replaced(item, contents) for item in value]
+    return contents[value] if isinstance(value, Path) else value
+
+
+def _pieces(facts: dict[str, Any], chunks: Iterable[Chunk | str]) -> Iterator[dict[str, Any]]:
+    held: list[Chunk] = []
+    room = PIECE
+    for chunk in chunks:
+        whole, at = chunk if isinstance(chunk, str) else memoryview(chunk), 0
+        while at < len(whole):
+            if not room:
+                yield {**facts, "data": b"".join(held), "more": True}
+                held, room = [], PIECE
+            part = whole[at : at + room]
+            held.append(part.encode("utf-8", "surrogatepass") if isinstance(part, str) else part)
+            at, room = at + len(part), room - len(part)
+    yield {**facts, "data": b"".join(held), "more": False}
+
+
+async def _put(request: Request, payloads: Iterable[dict[str, Any]]) -> str:
     name = None
-    for piece in pieces(value):
-        name = await request("context.put", {**piece, "upload": name})
+    for payload in payloads:
+        name = await request("context.put", {**payload, "upload": name})
     return str(name)
 
 
-def _encode(value: Any) -> tuple[Kind, str | bytes]:
-    if isinstance(value, str):
-        return "text", value
-    if isinstance(value, bytes | bytearray):
-        return "bytes", bytes(value)
-    if is_dataframe(value) or (isinstance(value, dict) and any(map(is_dataframe, value.values()))):
-        return "dataframe", pickle.dumps(value, protocol=5)
-    return "json", packets.encode(0, 0, *values.pack({"context": value}))
+async def _fetch(request: Request, handle: str, limit: int | None = None) -> tuple[Kind, memoryview, str | None]:
+    """The blob's kind and bytes, and for a person the folder for its files."""
+    data = bytearray()
+    while True:
+        piece = await request("context.read", {"handle": handle, "offset": len(data)})
+        if limit and piece["size"] > limit:
+            raise HostError(f"the answer is {piece['size']:,} bytes, and the limit is {limit:,}", "too_large")
+        data += piece["data"]
+        if len(data) >= piece["size"]:
+            return piece["kind"], memoryview(data), piece.get("folder")
 
 
-def decode(kind: Kind, data: bytearray) -> Any:
-    """Only an agent's own runtime calls this, on what its parent sent: a parent never has less authority."""
-    if kind == "text":
-        return data.decode("utf-8", "surrogatepass")
-    if kind == "bytes":
-        return bytes(data)
-    if kind == "dataframe":
-        return pickle.loads(data)
-    packet = packets.decode(bytes(data))
-    return values.unpack(packet.text, packet.buffers)["context"]
+def _own_folder() -> Path:
+    return Path(os.getcwd() if os.access(".", os.W_OK) else tempfile.gettempdir(), "received")

@@ -4,6 +4,7 @@ import itertools
 import reprlib
 import sys
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 WHOLE_CHARS = 8000
@@ -14,7 +15,18 @@ _MOST_COLUMNS = 100
 _MOST_SAMPLES = 12
 _SAMPLE_CHARS = 200
 
-_brief = reprlib.Repr()
+
+class _Brief(reprlib.Repr):
+    def repr_instance(self, value: Any, level: int) -> str:
+        if is_dataframe(value) or _is_array(value) or isinstance(value, Path):
+            return f"<{line(value) if isinstance(value, Path) else _kind(value)}>"
+        return super().repr_instance(value, level)
+
+    def repr_int(self, value: int, level: int) -> str:
+        return super().repr_int(value, level) if value.bit_length() < 14_000 else "<an int of over 4,000 digits>"
+
+
+_brief = _Brief()
 vars(_brief).update(maxlevel=3, maxdict=20, maxlist=8, maxtuple=8, maxstring=120, maxother=120)
 
 
@@ -29,15 +41,38 @@ def is_dataframe(value: Any) -> bool:
     return pandas is not None and isinstance(value, pandas.DataFrame | pandas.Series)
 
 
-def of(value: Any, size: int) -> Preview:
+def _is_array(value: Any) -> bool:
+    numpy = sys.modules.get("numpy")
+    return numpy is not None and isinstance(value, numpy.ndarray)
+
+
+def _repr(value: Any) -> str:
+    try:
+        return repr(value)
+    except ValueError:  # an int with too many digits to print
+        return " " * (WHOLE_CHARS + 1)
+
+
+def line(value: Any) -> str:
+    """What a record says of an answer that it does not hold."""
+    if is_dataframe(value):
+        return _columns(value)
+    if isinstance(value, Path):
+        return f"the file {value.name}"
+    if type(value).__module__.startswith(("matplotlib.", "PIL.", "seaborn.")):
+        return "the file figure.png"
+    return _kind(value) if _is_array(value) else _brief.repr(value)
+
+
+def of(value: Any, size: int, has_arrays: bool = False) -> Preview:
     """`size` is that of the encoded value, so that nothing large is ever turned into text."""
     if isinstance(value, str):
         return _text(value)
     if is_dataframe(value):
         return _table(value, size)
     description = _kind(value)
-    tables = isinstance(value, dict) and any(map(is_dataframe, value.values()))
-    if size <= 2 * WHOLE_CHARS and not tables and len(text := repr(value)) <= WHOLE_CHARS:
+    # numpy and pandas round and cut what they show, so that is never the whole.
+    if size <= 2 * WHOLE_CHARS and not has_arrays and len(text := _repr(value)) <= WHOLE_CHARS:
         return Preview(description, text, True)
     if isinstance(value, bytes | bytearray):
         return Preview(description, repr(bytes(value[:60])), False)
@@ -46,8 +81,8 @@ def of(value: Any, size: int) -> Preview:
     elif isinstance(value, list | tuple):
         start = _fitting((f"[{at}] {_sample(item)}" for at, item in enumerate(value[:3])), _START_CHARS)
     else:
-        return Preview(description, "", False)
-    return Preview(f"{description}, about {size:,} {'bytes' if tables else 'characters'} in all", start, False)
+        return Preview(description, (repr if _is_array(value) else _brief.repr)(value)[:_START_CHARS], False)
+    return Preview(f"{description}, about {size:,} {'bytes' if has_arrays else 'characters'} in all", start, False)
 
 
 def _text(value: str) -> Preview:
@@ -82,6 +117,10 @@ def _kind(value: Any) -> str:
         return f"{len(value):,} bytes"
     if is_dataframe(value):
         return f"a pandas {type(value).__name__} of {len(value):,} rows"
+    if _is_array(value):
+        return f"a numpy array of shape {value.shape} and dtype {value.dtype}"
+    if isinstance(value, set | frozenset):
+        return f"a set of {len(value):,} items"
     if isinstance(value, dict | list | tuple):
         return f"a {'dict' if isinstance(value, dict) else 'list'} of {len(value):,} items"
     return f"of type {type(value).__name__}"

@@ -64,6 +64,15 @@ def pack(data: dict[str, Any], convert: Convert | None = None) -> Packed:
     return _encode(plain).encode(), [buffer for _, buffer in found]
 
 
+def exact_json(value: Any) -> str | None:
+    """Its JSON, unless it has none or a key in it may have been something other than text."""
+    try:
+        text = _encode(value)
+    except (TypeError, ValueError, RecursionError):
+        return None
+    return None if _OTHER_KEYS_END.search(text) and _OTHER_KEY.search(text) else text
+
+
 def loads(text: bytes) -> dict[str, Any]:
     """Decode one JSON object from a peer that may be broken."""
     try:

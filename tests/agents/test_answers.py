@@ -266,14 +266,14 @@ async def test_a_table_or_a_dict_is_not_taken_for_a_list_of_items(shared_tree, c
     ],
 )
 @pytest.mark.slow
-async def test_a_value_that_would_change_on_the_way_is_refused(shared_tree, answer):
+async def test_under_a_schema_a_value_that_json_would_change_is_refused(shared_tree, answer):
     task = f"import numpy\ntry: finish({answer})\nexcept TypeError as error: finish(str(error))"
-    assert "cannot cross the bridge" in await shared_tree.ask(task)
+    assert "cannot cross the bridge" in await shared_tree.ask(task, output_schema={})
 
 
-async def test_numpy_numbers_arrive_as_pythons_wherever_they_are(shared_tree):
+async def test_under_a_schema_numpys_numbers_and_arrays_arrive_as_json(shared_tree):
     task = "import numpy\nfinish({numpy.str_('n'): [numpy.int64(2**62), numpy.bool_(1), numpy.eye(1)]})"
-    assert await shared_tree.ask(task) == {"n": [2**62, True, [[1.0]]]}
+    assert await shared_tree.ask(task, output_schema={}) == {"n": [2**62, True, [[1.0]]]}
 
 
 @both_runtimes

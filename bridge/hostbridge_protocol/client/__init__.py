@@ -2,7 +2,8 @@
 
 import re
 import sys
-from typing import Any, NoReturn
+from collections.abc import Coroutine
+from typing import Any, NoReturn, TypeVar, cast
 
 from .. import answers, contexts
 from ..errors import HostError
@@ -11,6 +12,7 @@ from .rlm import Rlm
 from .skills import SkillFinder
 from .stubs import Stub
 
+T = TypeVar("T")
 # As in `context = json.loads(context)`, which is meant, and which later cells count on.
 _CONVERTS_CONTEXT = re.compile(r"^context *=(?!=).*\bcontext\b", re.MULTILINE)
 
@@ -22,6 +24,15 @@ class Finished(BaseException):
     def within(cls, error: BaseException) -> bool:
         """A task group wraps it."""
         return isinstance(error, cls) or (isinstance(error, BaseExceptionGroup) and error.subgroup(cls) is not None)
+
+
+def outcome(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Of a coroutine that blocks where it would wait, and so needs no loop."""
+    try:
+        coroutine.send(None)
+    except StopIteration as stop:
+        return cast(T, stop.value)
+    raise AssertionError("it waited")
 
 
 class CellApi:
@@ -45,18 +56,18 @@ class CellApi:
 
     def finish(self, value: Any = None) -> NoReturn:
         """In an agent's cell: give `value` as the answer, and end the cell."""
+        if not contexts.is_json(value) and not self.client.host_request_sync("agent.wants_json"):
+            value = outcome(contexts.sendable(self.request, value))
         self.client.host_request_sync("agent.finish", {"value": value}, convert=answers.plain_value)
         raise Finished
 
+    async def request(self, type: str, payload: dict[str, Any]) -> Any:
+        """It blocks where it would wait, so `outcome` can run what awaits only this."""
+        return self.client.host_request_sync(type, payload)
+
     def take_context(self, handle: str | None, namespace: dict[str, Any]) -> None:
-        """Fetch this agent's context, in pieces so that no message has to hold all of it."""
-        data = bytearray()
-        while handle:
-            piece = self.client.host_request_sync("context.read", {"handle": handle, "offset": len(data)})
-            data += piece["data"]
-            if len(data) >= piece["size"]:
-                self._given["context"] = contexts.decode(piece["kind"], data)
-                break
+        if handle:
+            self._given["context"] = outcome(contexts.download(self.request, handle, own_context=True))
         namespace["context"] = self._given.get("context")
 
     def restore_names(self, namespace: dict[str, Any], cell: str) -> None:

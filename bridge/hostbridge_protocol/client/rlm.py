@@ -184,6 +184,11 @@ class Rlm(types.ModuleType):
         """Each item's value or error. What a pydantic model refuses goes back to be mended."""
         results = [envelopes.outcome(reply) for reply in replies]
         if not answers.is_model(output_schema):
+            for at, result in enumerate(results):
+                try:
+                    results[at] = await contexts.received(self.host_request, result)
+                except HostError as error:
+                    results[at] = error
             return results
         mended: dict[int, Any] = {}
         rejected: list[int] = []
@@ -230,11 +235,8 @@ class Rlm(types.ModuleType):
             if len(context) <= _INLINE_BYTES:
                 return {"context": context}
             return {"context_handle": await self._upload_once(context)}
-        try:
-            if values.size(values.pack({"context": context})) <= _INLINE_BYTES:
-                return {"context": context}
-        except values.UnsendableError:
-            pass  # a DataFrame, or something that the upload will refuse with its path
+        if (text := values.exact_json(context)) and len(text) <= _INLINE_BYTES:
+            return {"context": context}
         return {"context_handle": await upload(self.host_request, context)}
 
     async def _upload_once(self, context: str | bytes) -> str:
@@ -254,12 +256,13 @@ class Rlm(types.ModuleType):
 
 async def ask(request: Request, prompt: str, kwargs: dict[str, Any], output_schema: Any) -> Any:
     if not answers.is_model(output_schema):
-        return await request("rlm.ask", {"prompt": _text(prompt), "kwargs": kwargs})
+        return await contexts.received(request, await request("rlm.ask", {"prompt": _text(prompt), "kwargs": kwargs}))
     reply = await request("rlm.ask", {"prompt": _text(prompt), "kwargs": kwargs, "with_id": True})
     return await _checked(request, reply["rlm_child_id"], reply["answer"], output_schema)
 
 
 async def _checked(request: Request, child: str, answer: Any, output_schema: Any) -> Any:
+    answer = await contexts.received(request, answer)
     return await answers.mended(
         answer, output_schema, lambda problem: request("rlm.mend", {"target": child, "problem": problem})
     )

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from hostbridge_protocol.contexts import UNKNOWN
 from hostbridge_protocol.errors import HostError
 from hostbridge_protocol.runs import RuntimeName
 from hostbridge_protocol.text import without_surrogates
@@ -73,14 +74,18 @@ class Admission(NamedTuple):
             ceiling=list(ctx.handlers) if ctx and from_run else None,
         )
 
-    async def with_context(self, spec: AgentSpec, options: ContextOptions, offer: Callable[[str], None]) -> AgentSpec:
-        """`offer` is that of `Contexts.offered`."""
+    async def with_context(
+        self, spec: AgentSpec, options: ContextOptions, offer: Callable[[str], None], parent: Agent | None = None
+    ) -> AgentSpec:
+        """`offer` is that of `Contexts.offered`. A `parent` can hand on only a blob that it holds."""
         reference: ContextRef | None = None
         if options.context_handle is not None:
+            if parent and not self.contexts.holds(parent.id, options.context_handle):
+                raise HostError(UNKNOWN, "invalid_arguments")
             reference = self.contexts.find(options.context_handle)
         elif options.context is not None:
             reference = await self.contexts.put(options.context)
             offer(reference.handle)
-        if reference and reference.kind == "dataframe" and spec.runtime != "kernel":
-            raise HostError('a DataFrame needs runtime="kernel"; or pass frame.to_dict("records")', "invalid_arguments")
+        if reference:
+            self.contexts.check_fits(reference.handle, spec.runtime)
         return spec.model_copy(update={"context": reference})

@@ -127,6 +127,10 @@ class Conversation:
     def report(self, step: str, text: str = "") -> None:
         self._events.publish(Activity(self._agent_id, step, text))
 
+    @property
+    def wants_json(self) -> bool:
+        return self._misfit is not None
+
     async def finish(self, value: Any) -> None:
         """The first answer of a turn that fits is final. A later one is dropped, and only ends its cell."""
         async with self._finishing:

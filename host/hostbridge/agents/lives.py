@@ -74,7 +74,7 @@ class Lives:
         assert above is not None
         grants = [[*self._table.built_in, *self._config.grants]]
         if spec.ceiling is not None:
-            grants.append([*spec.ceiling, "agent.finish", "context.read"])
+            grants.append([*spec.ceiling, "agent.finish", "agent.wants_json", "context.*"])
         agent.broker = broker = above.delegate(Caller("agent", agent.id, depth=agent.depth), *grants, clock=clock)
         new_runtime, described = partial(self._runtimes.new, spec.runtime), partial(self._runtime_spec, spec, broker)
         runner = CellRunner(new_runtime, broker, described, clock, self._store.committed)

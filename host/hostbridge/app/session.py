@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from hostbridge_protocol import answers
+from hostbridge_protocol import answers, contexts
 from hostbridge_protocol.errors import HostError
 
 from ..agents.admission import ChildOptions
@@ -198,7 +198,7 @@ class Session:
 
     async def _see_through(self, root: Agent) -> Any:
         try:
-            return await self._host.tree.result(root)
+            return await contexts.received(self._host.contexts.request, await self._host.tree.result(root))
         finally:
             root.cancel("its caller was cancelled")
 

@@ -113,7 +113,7 @@ class Agents(Family):
                 raise HostError("in a map each item is the context; kwargs cannot hold one", "invalid_arguments")
             common = await self._admission.admit(prompt, options, parent, ctx)
             tree.check_room(parent, [None] * len(items))
-            specs = [await self._admission.with_context(common, item, offered) for item in items]
+            specs = [await self._admission.with_context(common, item, offered, parent) for item in items]
             request = partial(self._request, common, specs, options.name)
             batch = await exits.enter_async_context(self._kept.keeping(ctx, replies, request, fresh, checked))
             kept = batch.answers if batch else {}
@@ -184,7 +184,9 @@ class Agents(Family):
         with self._admission.contexts.offered([options.context_handle]) as offered:
             spec = await self._admission.admit(prompt, options, parent, ctx)
             self._tree.check_room(parent, [options.name])
-            return self._tree.spawn(await self._admission.with_context(spec, options, offered), parent, options.name)
+            return self._tree.spawn(
+                await self._admission.with_context(spec, options, offered, parent), parent, options.name
+            )
 
     async def _see_through(self, children: Sequence[Agent], ctx: Context, kept: int = 0, turn: bool = False) -> None:
         with waiting(self._events, ctx, children, kept=kept, turn=turn):

@@ -28,8 +28,22 @@ class RuntimeNeeds(Family):
     @handler("agent.finish", effect="pure", audience="cells")
     async def finish(self, ctx: Context, value: Any = None) -> None:
         """Give the calling agent's answer. `finish(value)` calls this."""
-        if conversation := self.driven(ctx, "finish()").conversation:
-            await conversation.finish(value)
+        agent = self.driven(ctx, "finish()")
+        if found := contexts.marker(value):
+            if await self.wants_json(ctx):
+                raise HostError("with an output_schema the answer must be JSON", "invalid_result")
+            if not (found.handle.startswith("data-") and self._contexts.holds(agent.id, found.handle)):
+                raise HostError("the answer names a value that is not the caller's", "invalid_result")
+            self._contexts.lend(agent.parent.id if agent.parent else None, found.handle, as_reply=True)
+            value = found.to_reply()
+        if agent.conversation:
+            await agent.conversation.finish(value)
+
+    @handler("agent.wants_json", effect="pure", audience="cells")
+    async def wants_json(self, ctx: Context) -> bool:
+        """Whether the calling agent's answer must fit a schema. `finish` asks before it sends what is not JSON."""
+        conversation = self.driven(ctx, "finish()").conversation
+        return bool(conversation and conversation.wants_json)
 
     @handler("context.put", effect="pure")
     async def put_context(
@@ -37,19 +51,24 @@ class RuntimeNeeds(Family):
         kind: contexts.Kind,
         data: bytes,
         description: str,
+        ctx: Context,
         more: bool = False,
         upload: str | None = None,
         preview: str = "",
         whole: bool = False,
+        needs: str = "",
     ) -> str:
-        """Store a piece of a context. Replies with the next piece's `upload`, or at the end with the handle."""
-        return await self._contexts.take(kind, data, description, preview, whole, more, upload)
+        """Store a piece of a value. Replies with the next piece's `upload`, or at the end with the handle."""
+        return await self._contexts.take(kind, data, description, preview, whole, more, upload, needs, ctx.agent_id)
 
-    @handler("context.read", effect="pure", audience="cells")
+    @handler("context.read", effect="pure")
     async def read_context(self, handle: str, offset: Annotated[int, Field(ge=0)], ctx: Context) -> dict[str, Any]:
-        """A piece of the calling agent's own context."""
-        spec = self.caller(ctx).spec
-        if spec is None or spec.context is None or spec.context.handle != handle:
-            raise HostError("that is not the caller's context", "not_found")
-        data = await self._contexts.read(spec.context, offset)
-        return {"kind": spec.context.kind, "size": spec.context.size, "data": data}
+        """A piece of the caller's own context, or of a value that was sent to it."""
+        agent = self.caller(ctx)
+        # A Run gets no more than `rlm.result` would give it.
+        if not (self._contexts.was_answered if ctx.run_id else self._contexts.holds)(agent.id, handle):
+            raise HostError("that is not the caller's context, nor a value that was sent to it", "not_found")
+        own = agent.spec.context if agent.spec else None
+        return await self._contexts.piece(
+            handle, offset, ctx.caller.is_person, own if own and own.handle == handle else None
+        )

@@ -1,14 +1,15 @@
-"""Contexts, kept once per session however many children get them. A handle is the content's hash."""
+"""Contexts and answers' blobs, kept once per session however many agents get them. A handle is the content's hash."""
 
 import asyncio
 import collections
 import contextlib
 import hashlib
 import os
+import shutil
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from hostbridge_protocol import contexts, previews
 from hostbridge_protocol.errors import HostError
@@ -19,6 +20,8 @@ from ..records.events import AgentChanged, Events
 from ..util import paths
 from ..util.files import staged
 from ..util.threads import in_thread
+from . import locks
+from .loans import Loans
 
 MAX_SESSION_BYTES = 64 << 30
 _MOST_UPLOADS = 1024
@@ -75,20 +78,28 @@ class Contexts:
         self._known: dict[str, ContextRef] = {}
         self._uploads: dict[str, _Upload] = {}
         self._room = MAX_SESSION_BYTES
+        self._needs: dict[str, str] = {}  # what in a blob only a kernel can hold
+        self._loans = Loans(folder / "loans")
         events.listen(AgentChanged, self._note_use)
 
+    async def request(self, type: str, payload: dict[str, Any]) -> Any:
+        """`context.put` and `context.read` with a person's authority, for code in the host's own process."""
+        return await (self.take(**payload) if type == "context.put" else self.piece(**payload, for_person=True))
+
     async def put(self, value: Any) -> ContextRef:
-        return self.find(await contexts.upload(lambda _, piece: self.take(**piece), value))
+        return self.find(await contexts.upload(self.request, value))
 
     async def take(
         self,
         kind: contexts.Kind,
         data: bytes,
         description: str,
-        preview: str,
-        whole: bool,
-        more: bool,
-        upload: str | None,
+        preview: str = "",
+        whole: bool = False,
+        more: bool = False,
+        upload: str | None = None,
+        needs: str = "",
+        sender: str | None = None,
     ) -> str:
         """Add a piece. Returns the name for the next piece's `upload`, or after the last one the handle."""
         if upload is None and len(self._uploads) >= _MOST_UPLOADS:
@@ -113,8 +124,12 @@ class Contexts:
             handle, is_new = await current.finish(kind)
         if is_new:
             self._unused.add(handle)
-        if handle not in self._known:
-            self._room -= current.size
+        if sender:
+            self._loans.note_upload(sender, handle)
+        if needs:
+            self._needs[handle] = one_line(needs, 300)
+        if handle not in self._known or not self._known[handle].preview:  # an answer has none
+            self._room -= current.size * (handle not in self._known)
             self._known[handle] = ContextRef(
                 handle=handle,
                 kind=kind,
@@ -126,9 +141,52 @@ class Contexts:
         return handle
 
     def find(self, handle: str) -> ContextRef:
-        if handle not in self._known:
-            raise HostError(contexts.UNKNOWN, "invalid_arguments")
-        return self._known[handle]
+        if handle in self._known:
+            return self._known[handle]
+        if match := contexts.HANDLE.fullmatch(handle):
+            with contextlib.suppress(OSError):  # from before a resume
+                size, kind = (self._folder / handle).stat().st_size, cast(contexts.Kind, match[1])
+                return ContextRef(handle=handle, kind=kind, size=size, description=f"a value of {size:,} bytes")
+        raise HostError(contexts.UNKNOWN, "invalid_arguments")
+
+    def check_fits(self, handle: str, runtime: str) -> None:
+        """Refuse, before any work, a value that the runtime could not hold."""
+        needs = "the context is a DataFrame" if handle.startswith("dataframe-") else self._needs.get(handle)
+        if needs and runtime == "sandbox":
+            hint = 'use runtime="kernel", or plain values such as frame.to_dict("list") or array.tolist()'
+            raise HostError(f"{needs}, and the sandbox runtime has no numpy or pandas; {hint}", "invalid_arguments")
+
+    def holds(self, agent_id: str, handle: str) -> bool:
+        """Whether it is that agent's context, was sent by it, or was lent to it."""
+        return self._loans.holds(agent_id, handle)
+
+    def was_answered(self, agent_id: str, handle: str) -> bool:
+        return self._loans.was_answered(agent_id, handle)
+
+    def lend(self, agent_id: str | None, handle: str, as_reply: bool = False) -> None:
+        """Keep the blob, and let that agent read it, also after a resume."""
+        self.find(handle)
+        self._unused.discard(handle)
+        if agent_id:
+            with _explained("record who may read a value"):
+                self._loans.lend(agent_id, handle, as_reply)
+
+    def lend_reply(self, agent_id: str | None, reply: Any) -> None:
+        """`lend`, if the reply is a marker. For an agent, it must name a blob that one of its children holds."""
+        if found := contexts.marker(reply):
+            if agent_id and not self._loans.may_be_answered(agent_id, found.handle):
+                raise HostError("the answer names a value that is not its sender's", "invalid_result")
+            self.lend(agent_id, found.handle, as_reply=True)
+
+    async def adopt(self, session_id: str, reference: ContextRef | str) -> ContextRef:
+        """Make another session's blob, given by its reference or its handle, one of this session's."""
+        handle = reference if isinstance(reference, str) else reference.handle
+        with _explained(f"take over a value of the session {session_id}"):
+            await in_thread(partial(share, handle, session_id, self._folder.parent.name))
+        self._unused.discard(handle)
+        if isinstance(reference, ContextRef):
+            self._known.setdefault(handle, reference)
+        return self.find(handle)
 
     @contextlib.contextmanager
     def offered(self, handles: Iterable[str | None]) -> Iterator[Callable[[str], None]]:
@@ -151,9 +209,15 @@ class Contexts:
                     del self._offers[handle]
                     self._drop_if_unused(handle)
 
-    async def read(self, reference: ContextRef, offset: int) -> bytes:
+    async def piece(
+        self, handle: str, offset: int, for_person: bool = False, reference: ContextRef | None = None
+    ) -> dict[str, Any]:
+        """The reply to `context.read`."""
+        reference = reference or self.find(handle)
         reading = partial(self._read, reference, offset)
-        return reading() if reference.size < _SMALL_BYTES else await in_thread(reading)
+        data = reading() if reference.size < _SMALL_BYTES else await in_thread(reading)
+        piece = {"kind": reference.kind, "size": reference.size, "data": data}
+        return piece | {"folder": str(self._folder.with_name("files"))} if for_person else piece
 
     async def close(self) -> None:
         for upload in self._uploads.values():
@@ -164,12 +228,14 @@ class Contexts:
             self._drop_if_unused(handle)
 
     def _note_use(self, event: AgentChanged) -> None:
+        self._loans.note_agent(event.agent)
         if event.agent.spec and event.agent.spec.context:
             self._unused.discard(event.agent.spec.context.handle)
 
     def _drop_if_unused(self, handle: str) -> None:
         if handle in self._unused:
             self._unused.remove(handle)
+            self._needs.pop(handle, None)
             self._room += self._known.pop(handle).size
             with contextlib.suppress(OSError):
                 (self._folder / handle).unlink()
@@ -180,6 +246,22 @@ class Contexts:
                 raise OSError(0, "it is incomplete")
             file.seek(min(offset, reference.size))
             return file.read(min(contexts.PIECE, reference.size))
+
+
+def share(handle: str, source_id: str, target_id: str) -> None:
+    """Give a second session a blob of the first, so that it stays when the first is deleted. This blocks."""
+    if not contexts.HANDLE.fullmatch(handle):
+        raise FileNotFoundError(0, "there is no such value")
+    source = locks.session_folder(source_id) / "contexts" / handle
+    folder = paths.private_folder(*locks.session_folder(target_id).relative_to(paths.home()).parts, "contexts")
+    with contextlib.suppress(FileExistsError):
+        try:
+            os.link(source, folder / handle)
+        except OSError:
+            if not (folder / handle).exists():
+                with source.open("rb") as original, staged(folder, sync=False) as (copy, publish):
+                    shutil.copyfileobj(original, copy)
+                    publish(handle)
 
 
 @contextlib.contextmanager

@@ -17,6 +17,7 @@ from hostbridge_protocol.text import HeadAndTail
 
 from ...broker.broker import CLOSE_GRACE_S, Broker
 from ...broker.caller import Caller
+from ...broker.plan import granted
 from ...broker.port import Origin, OriginPort
 from ...config import MB, SandboxConfig
 from ...processes.schemas import SchemaChecker
@@ -151,6 +152,8 @@ class Run:
             prepared = await self._spec.backend(admitted.native).prepare(self._spec.on_step)
         identity = Caller("run", caller.caller.agent_id, self.response.run_id, caller.caller.depth)
         grants = [*config.grants, "host.describe"]
+        if any(granted(name, grants) for name in ("rlm.run", "rlm.ask", "rlm.map", "rlm.result")):
+            grants.append("context.*")  # how a context goes, and an answer comes, that JSON cannot carry
         self._broker = broker = caller.delegate(
             identity, grants, max_calls=config.max_calls, clock=self._clock, events=self._events
         )
