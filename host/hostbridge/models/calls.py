@@ -23,6 +23,7 @@ from .base import ImagesRefused, Model, ModelError, OnText
 from .caps import Caps
 from .catalog import Catalog
 from .cleaning import clean_prompt, clean_reply, encodable
+from .drafts import Drafter
 from .governor import Busy, Governor, Ticket
 from .ledger import Ledger, Reservation
 from .replays import Recall, Replays
@@ -179,11 +180,13 @@ class ModelCalls:
         def on_taken(headers: Mapping[str, str]) -> None:
             call.governor.taken(ticket, allowance.read(headers, min(bound, likely)))
 
+        drafter = Drafter()
+
         def on_text(text: str) -> None:
             call.on_begun()
             seen.wrote(text)
             if call.on_text:
-                call.on_text(encodable(text))
+                call.on_text(encodable(drafter.feed(text)))
 
         # A stream shows how far a reply had got when it was stopped, and when the cache begins to hold its prompt.
         streamed = bool(call.on_text or self._ledger.caps_output or prompt.cache)

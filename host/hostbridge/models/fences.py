@@ -33,6 +33,7 @@ class Block(NamedTuple):
     body: str
     closed: bool
     lead_in: str  # the prose since the block before
+    start: int  # of its opening fence
 
 
 def split(text: str) -> tuple[list[Block], str]:
@@ -49,7 +50,7 @@ def split(text: str) -> tuple[list[Block], str]:
         pattern = _IN_PYTHON if language == "python" and not text.startswith("%%", start) else _IN_TEXT
         closing = next((one for one in pattern.finditer(text, start) if (one["fence"] or "").startswith(fence)), None)
         body = _unindent(text[start : closing.start() if closing else None], opening["margin"] or "")
-        blocks.append(Block(language, body, closing is not None, text[at : opening.start()]))
+        blocks.append(Block(language, body, closing is not None, text[at : opening.start()], opening.start()))
         at = len(text) if closing is None else closing.start() if _ANOTHER.match(text, closing.end()) else closing.end()
     return blocks, text[at:]
 

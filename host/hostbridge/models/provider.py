@@ -18,6 +18,7 @@ from ..records.messages import TOOL_NAME, Message, Prompt, Reply
 from . import progress
 from .base import TOOL_DESCRIPTION, TOOL_SCHEMA, ModelError, OnText
 from .compatible import ChatRepairs, listed_context_tokens
+from .drafts import Arguments, Thought
 from .endpoints import Endpoint
 from .failures import about_images, explain
 from .history import Form, history
@@ -146,10 +147,9 @@ class ProviderModel:
 
 
 def _fragment(event: object) -> str:
-    if isinstance(event, messages.PartStartEvent):
-        piece = getattr(event.part, "content", None) or getattr(event.part, "args", None)
-    elif isinstance(event, messages.PartDeltaEvent):
-        piece = getattr(event.delta, "content_delta", None) or getattr(event.delta, "args_delta", None)
-    else:
-        return ""
-    return piece if isinstance(piece, str) else ""
+    part = getattr(event, "delta", None) or (event.part if isinstance(event, messages.PartStartEvent) else None)
+    pieces = (getattr(part, name, None) for name in ("content", "content_delta", "args", "args_delta"))
+    piece = next((piece for piece in pieces if isinstance(piece, str)), "")
+    if isinstance(part, messages.ThinkingPart | messages.ThinkingPartDelta):
+        return Thought(piece)
+    return Arguments(piece) if isinstance(part, messages.ToolCallPart | messages.ToolCallPartDelta) else piece
