@@ -18,7 +18,7 @@ def encoded(attachments: Any) -> list[bytes]:
 
 def _bytes(attachment: Any) -> bytes:
     if isinstance(attachment, str | os.PathLike):
-        return Path(attachment).expanduser().read_bytes()
+        return _read(Path(attachment).expanduser().absolute())
     if isinstance(attachment, bytes | bytearray):
         return bytes(attachment)
     figure = getattr(attachment, "figure", attachment)  # of the axes that pandas' `plot` returns
@@ -27,6 +27,14 @@ def _bytes(attachment: Any) -> bytes:
         raise TypeError(f"an attachment is a path, bytes, a figure or a PIL image, not a {type(attachment).__name__}")
     save(file := io.BytesIO(), format="png")
     return file.getvalue()
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        advice = "a string in `attachments` is the path of an image file, and text goes in the prompt"
+        raise type(error)(f"cannot read the attachment {str(path)[:300]}: {error.strerror}; {advice}") from None
 
 
 def _scaled(data: bytes) -> bytes:

@@ -181,7 +181,7 @@ class Host:
             if not grant.startswith("mcp.") and not any(granted(name, [grant]) for name in names)
         ]
         reported = (problem for family in self.families for problem in family.problems())
-        return [*filter(None, [self._loaded.hint]), *self.skills.problems, *reported, *idle]
+        return [*filter(None, [self._loaded.hint]), *self.skills.problems, *reported, *idle, *self.catalog.problems()]
 
     def _families(self, prompts: Prompts) -> Iterator[Family]:
         """Their order is the order of their hooks."""

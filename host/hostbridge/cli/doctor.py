@@ -40,7 +40,7 @@ class _Note(Exception):
 
 
 @click.command()
-@click.option("--call-model", is_flag=True, help="Also make one short, paid call to the model.")
+@click.option("--call-model", is_flag=True, help="Also make one short, paid call to each model.")
 @config_options
 def doctor(call_model: bool, config: Path | None, settings: dict[str, Any]) -> None:
     """Check the configuration, kernelspec, store, guest, schemas, agents' runtime, confinement and model."""
@@ -160,14 +160,25 @@ async def _confinement(host: Host) -> str:
 
 
 async def _model(host: Host, call: bool) -> str:
-    if host.catalog.default is None:
+    if not host.catalog.names:
         try:
             host.catalog.choose(None)
         except HostError as error:
             raise _Note(str(error)) from None
-    name = host.catalog.choose(None)
-    await host.catalog.open(name)
-    if not call:
-        return f"{name} is set up; --call-model tries it"
-    await host.models.complete(name, Account(host.tree.person.id), Prompt("", [Message("user", "Say OK.")]))
-    return f"{name} answers"
+    catalog, failures = host.catalog, []
+    # A local model takes gigabytes to load, so only the default one is tried.
+    names = [name for name in catalog.names if name == catalog.default or not catalog.is_local(name)]
+    for name in names:
+        try:
+            await catalog.open(name, priced=host.config.budget.usd is not None)
+            if call:
+                await host.models.complete(name, Account(host.tree.person.id), Prompt("", [Message("user", "Say OK.")]))
+        except HostError as error:
+            failures.append(str(error))
+    if failures:
+        raise ValueError("; ".join(failures))
+    if catalog.default is None:
+        raise _Note(f"`model` is not set, so each call must name one of {', '.join(catalog.names)}")
+    if len(names) > 1:
+        return f"{', '.join(names)} {'answer' if call else 'are set up; --call-model tries them'}"
+    return f"{names[0]} {'answers' if call else 'is set up; --call-model tries it'}"

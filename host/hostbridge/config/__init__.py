@@ -16,6 +16,12 @@ Amount = Annotated[float, Field(gt=0, lt=1e9)]
 Location = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 
 
+def _with_scheme(address: str) -> str:
+    if not (address := address.strip()).lower().startswith(("http://", "https://")):
+        raise ValueError('it must begin with http:// or https://, as in "http://localhost:8000/v1"')
+    return address
+
+
 class ConfigError(ValueError):
     """The configuration, or a handler that it names, cannot be used."""
 
@@ -64,7 +70,7 @@ class NamedModel(Section):
     """A model with settings of its own. Those that it leaves out are the `[models]` section's."""
 
     model: str
-    base_url: str | None = None
+    base_url: Annotated[str, AfterValidator(_with_scheme)] | None = None
     api_key_env: Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")] | None = None
     temperature: float | None = None
     thinking: bool | Literal["minimal", "low", "medium", "high", "xhigh", "max"] | None = None
@@ -185,7 +191,7 @@ def validated(section: type[S], settings: object, origin: str = "the configurati
         # The values stay out of the message: one may be a token.
         problems = (
             f"{'.'.join(map(str, item['loc']))}: "
-            + ("no such setting" if item["type"] == "extra_forbidden" else item["msg"])
+            + ("no such setting" if item["type"] == "extra_forbidden" else item["msg"].removeprefix("Value error, "))
             for item in error.errors()
         )
         raise ConfigError(f"{origin} is not valid: {'; '.join(problems)}") from None

@@ -3,7 +3,9 @@
 import hashlib
 import logging
 import os
+import re
 import tomllib
+import unicodedata
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -41,12 +43,17 @@ def load(file: Path | None = None, overrides: Sequence[Mapping[str, Any]] = (), 
     if file is None and paths.user_config().is_file():
         file = paths.user_config()
     settings = _parse(file, _read(file) if data is None else data) if file else {}
-    for layer in (_from_environment(), *overrides):
+    settings = before_overrides = _merge(settings, _from_environment())
+    for layer in overrides:
         settings = _merge(settings, layer)
     if base:
         settings = _merge(_parse(base, _read(base)), settings, keep_lists=True)
-    origin = f"the configuration ({file} and HOSTBRIDGE_* variables)" if file else "the configuration"
-    return Loaded(validated(Config, settings, origin), [path.absolute() for path in (file, base) if path], hint)
+    try:
+        config = validated(Config, settings, "a setting given as a keyword or an option")
+    except ConfigError:
+        validated(Config, before_overrides, "a HOSTBRIDGE_* variable")  # each file was valid by itself
+        raise
+    return Loaded(config, [path.absolute() for path in (file, base) if path], hint)
 
 
 def trust(file: Path) -> Config:
@@ -72,14 +79,24 @@ def _read(file: Path) -> bytes:
 
 def _parse(file: Path, data: bytes) -> dict[str, Any]:
     try:
-        settings = tomllib.loads(data.decode("utf-8-sig"))
+        settings = tomllib.loads(text := data.decode("utf-8-sig"))
     except UnicodeDecodeError:
         raise ConfigError(f"{file} is not UTF-8 text; save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
-        raise ConfigError(f"{file} is not valid TOML: {error}") from None
+        raise ConfigError(f"{file} is not valid TOML: {error}{_pasted(text, str(error))}") from None
     validated(Config, settings, str(file))
     _anchor(settings, file.parent.absolute())
     return settings
+
+
+def _pasted(text: str, error: str) -> str:
+    """What a copy from a web page brings along. The line itself stays out of the message: it may hold a token."""
+    if not (place := re.search(r"line (\d+), column (\d+)", error)):
+        return ""
+    rest = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :]
+    if rest.startswith("```"):
+        return "; remove the lines with ```"
+    return "" if rest[:1].isascii() else f"; there is a {unicodedata.name(rest[0], 'stray character')} there, retype it"
 
 
 def _anchor(settings: dict[str, Any], folder: Path) -> None:

@@ -1,6 +1,7 @@
 """Which models a session may use, and the clients for them."""
 
 import asyncio
+import os
 from functools import partial
 from typing import Any
 
@@ -21,8 +22,9 @@ _COMMON = ("temperature", "max_output_tokens", "context_tokens", "images")
 class Catalog:
     def __init__(self, config: Config, given: Model | None, hint: str) -> None:
         self.default = given.name if given else config.model
-        names = [self.default, *config.models.named, *config.models.allowed, config.agents.sub_model]
-        self.names = list(dict.fromkeys(filter(None, names)))
+        self.names = list(dict.fromkeys(filter(None, [self.default, *config.models.named, *config.models.allowed])))
+        if (sub_model := config.agents.sub_model) and len(self._matches(sub_model)) != 1:
+            self.names.append(sub_model)
         self._settings: dict[str, NamedModel] = {}
         self._visions: dict[str, Vision] = {}
         self._config = config
@@ -43,15 +45,16 @@ class Catalog:
                 f"key, such as OPENAI_API_KEY; then restart the kernel. {self._hint}".strip(),
                 "no_model",
             )
-        matches = (
-            [wanted] if wanted in self.names else [name for name in self.names if name.partition(":")[2] == wanted]
-        )
-        if len(matches) != 1:
+        if len(matches := self._matches(wanted)) != 1:
             choices = ", ".join(self.names)
             raise HostError(
                 f"the model {wanted!r} is not allowed; use {choices}, or add it to models.allowed", "denied"
             )
         return matches[0]
+
+    def problems(self) -> list[str]:
+        """What is wrong with the models' settings, as far as shows with no client."""
+        return list(filter(None, map(self._problem, self.names)))
 
     def prepare(self) -> None:
         """Open the default model's client in the background. A local one waits until it is needed."""
@@ -125,6 +128,37 @@ class Catalog:
             if not opening.cancelled() and not opening.exception():
                 await opening.result().close()
 
+    def _matches(self, wanted: str) -> list[str]:
+        return [wanted] if wanted in self.names else [name for name in self.names if name.partition(":")[2] == wanted]
+
+    def _problem(self, name: str) -> str | None:
+        if self._given and name == self._given.name:
+            return None
+        settings, named = self.settings(name), self._config.models.named
+        if ":" not in settings.model:
+            if name in named:
+                kind = "openai-chat" if settings.base_url else "PROVIDER"
+                return f'{self._setting(name)} names no provider; write it as "{kind}:{settings.model}"'
+            choices = "".join(f'"{one}", ' for one in self.names if one in named or ":" in one)
+            return (
+                f'{self._setting(name)} has "{name}", which is no model; use {choices and choices + "or "}a name '
+                'with its provider, such as "anthropic:NAME", "openai:NAME" or "ollama:NAME"'
+            )
+        if (variable := settings.api_key_env) and not os.environ.get(variable):
+            return (
+                f"models.named.{name}.api_key_env names {variable}, which is not set; export it where the host "
+                "starts, and restart it"
+            )
+        return None
+
+    def _setting(self, name: str) -> str:
+        """Where the user chose this model."""
+        if name in self._config.models.named:
+            return f"models.named.{name}.model"
+        if name == self.default:
+            return "the setting `model`"
+        return "models.allowed" if name in self._config.models.allowed else "agents.sub_model"
+
     def _start(self, name: str) -> asyncio.Task[Model]:
         opening = self._opening.get(name)
         if opening is None or (opening.done() and opening.exception()):
@@ -137,13 +171,16 @@ class Catalog:
         return model
 
     async def _new_client(self, name: str) -> Model:
+        if problem := self._problem(name):
+            raise HostError(problem, "model_error")
         try:
             return await in_thread(partial(_client, name, self.settings(name)))
+        except HostError:
+            raise
         except Exception as error:
-            naming = NAMING if name.startswith(("openai", "ollama")) or ":" not in name else ""
-            raise HostError(
-                f"cannot use the model {name}: {describe(error)} {naming}".strip(), "model_error"
-            ) from error
+            naming = NAMING if name.startswith(("openai", "ollama")) and ":" in name else ""
+            message = f"cannot use the model {name} ({self._setting(name)}): {describe(error)} {naming}"
+            raise HostError(message.strip(), "model_error") from error
 
 
 def _client(name: str, settings: NamedModel) -> Model:

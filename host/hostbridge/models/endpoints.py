@@ -10,6 +10,7 @@ from pydantic_ai.providers import Provider, infer_provider, infer_provider_class
 
 from ..config import NamedModel
 from . import progress
+from .base import ModelError
 
 _NO_KEY = "no-key"
 
@@ -26,8 +27,6 @@ class Endpoint:
         if settings.base_url:  # the provider's usual key is not for another server
             options |= {"base_url": settings.base_url, "api_key": _NO_KEY}
         if variable := settings.api_key_env:
-            if not os.environ.get(variable):
-                raise ValueError(f"{variable} is not set in the host's environment")
             options["api_key"] = os.environ[variable]
         if kind.startswith("gateway/") and not options:
             return infer_provider(kind)
@@ -40,6 +39,10 @@ class Endpoint:
             self._http.event_hooks["response"].append(_note_response)
         provider: Provider[Any] = provider_class(**options)
         return provider
+
+    def check_address(self, address: str | None) -> None:
+        if address and not address.lower().startswith(("http://", "https://")) and self._http:
+            raise ModelError(f"{self.setting('address')} must begin with http:// or https://")
 
     def setting(self, what: str) -> str:
         """Where the user gives this model's `key` or `address`."""

@@ -39,6 +39,7 @@ class ProviderModel:
         settings = settings or NamedModel(model=name)
         self._endpoint = Endpoint(name, settings)
         self._model = model = infer_model(settings.model, self._endpoint.provider)
+        self._endpoint.check_address(model.base_url)
         self.endpoint = f"{model.base_url} {settings.api_key_env or ''}"  # limits are those of a key there
         self._takes_markers = bool(model.profile.get("supports_cache"))
         self._takes_schemas = bool(model.profile.get("supports_json_schema_output"))
