@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import json
+import re
+import shlex
 import signal
 import sys
 from collections.abc import Awaitable, Callable, Iterator, Sequence
@@ -83,8 +85,10 @@ def drive(work: Callable[[Session], Awaitable[Any]], **keywords: Any) -> None:
         finally:
             if session.usage.calls or session.usage.replayed_calls:
                 click.secho(f"Session {session.id} · {usage_text(session.usage.to_dict())}", dim=True, err=True)
-            if any(root.error and root.error.code in ("cancelled", "budget_exceeded") for root in session.roots[-1:]):
-                click.secho(f"What was paid for is kept. To go on: hostbridge sessions resume {session.id}", err=True)
+            for root in session.roots[-1:]:
+                if root.error and root.error.code in ("cancelled", "budget_exceeded"):
+                    command = _resume_command(session.id, keywords.get("config"), str(root.error))
+                    click.secho(f"What was paid for is kept. To go on: {command}", err=True)
 
     try:
         with contextlib.redirect_stdout(sys.stderr):
@@ -92,6 +96,14 @@ def drive(work: Callable[[Session], Awaitable[Any]], **keywords: Any) -> None:
     except asyncio.CancelledError:
         raise click.Abort from None
     echo(answer if isinstance(answer, str) else values.printable(answer))
+
+
+def _resume_command(session_id: str, config: Path | None, error: str) -> str:
+    """A session keeps its budget, so the command has the higher one that the error suggests."""
+    words = ["hostbridge", "sessions", "resume", session_id, *(["--config", str(config)] if config else [])]
+    for setting in re.findall(r"`--set (budget\.\w+=[\d.e+]+)`", error)[:1]:
+        words += ["--set", setting]
+    return shlex.join(words)
 
 
 def _read_context(file: Path) -> str | bytes:

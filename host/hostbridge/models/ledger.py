@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
@@ -55,18 +56,20 @@ class Ledger:
         self.budget = budget
         self._wake()
 
-    async def reserve(self, input_tokens: int, least: int, cost: Cost, most: int = 0, demand: int = 1) -> Reservation:
+    async def reserve(
+        self, input_tokens: int, least: int, cost: Cost, most: int = 0, demand: int = 1, fewest: int = 0
+    ) -> Reservation:
         """Its cap on the reply is `least`, or up to `most` if so much is spare with `demand` calls at once.
 
-        It waits while calls in flight may yet give enough back. Only the last call gets less than `least`.
+        It waits while calls in flight may yet give enough back. Only the last call gets less than `least`, and
+        none gets less than `fewest`, with which its reply would be of no use.
         """
+        fewest = min(least, max(fewest, _FEWEST_OUTPUT_TOKENS))
         max_tokens = max(least, min(most, self._affordable(input_tokens, cost, 1 / (2 * max(1, demand)))))
         while True:
             if self.usage.calls >= self.budget.calls:
                 raise self.spent()
-            worst = Usage(
-                1, unconfirmed_tokens=input_tokens + max_tokens, unconfirmed_usd=cost(input_tokens, max_tokens)
-            )
+            worst = _worst(input_tokens, max_tokens, cost)
             short = self._shortfall(worst)
             if short is None:
                 self._open.add(reservation := Reservation(worst, max_tokens, was_cut=max_tokens < least))
@@ -76,21 +79,34 @@ class Ledger:
             elif self._open:
                 await self._wait()
                 max_tokens = least
-            elif max_tokens > _FEWEST_OUTPUT_TOKENS:
+            elif max_tokens > fewest:
                 fits = self._affordable(input_tokens, cost, 1)
-                max_tokens = max(_FEWEST_OUTPUT_TOKENS, min(fits, max_tokens * 99 // 100))
+                max_tokens = max(fewest, min(fits, max_tokens * 99 // 100))
             else:
-                raise self.spent(short, f"what is left cannot cover a call with up to {input_tokens:,} input tokens")
+                what = f"what is left cannot cover a call with up to {input_tokens:,} input tokens"
+                what += f" and the {fewest:,} or more that its reply needs" * (fewest > _FEWEST_OUTPUT_TOKENS)
+                raise self.spent(short, what, _worst(input_tokens, least, cost))
 
-    def spent(self, setting: str = "calls", what: str = "") -> HostError:
-        """The error for a limit that is reached."""
+    def cut_short(self, input_tokens: int, cap: int, wanted: int, cost: Cost) -> HostError:
+        """The error for a reply that has met a cap which the budget had lowered."""
+        needed = _worst(input_tokens, wanted, cost)
+        over_tokens = self.budget.tokens is not None and self.usage.tokens + needed.tokens > self.budget.tokens
+        what = f"a reply was cut off at the {cap:,} tokens that what was left could cover"
+        return self.spent("tokens" if over_tokens or self.budget.usd is None else "usd", what, needed)
+
+    def spent(self, setting: str = "calls", what: str = "", needed: Usage | None = None) -> HostError:
+        """The error for a limit that is reached. The limit that it suggests has room for `needed` twice."""
         limit, usage = getattr(self.budget, setting), self.usage
+        if limit is None:  # it was lifted meanwhile
+            return HostError(f"{what}; the budget allows more now, so try again", "budget_exceeded")
+        after = usage + needed + needed if needed else usage
+        enough = {"usd": after.usd + after.unconfirmed_usd, "tokens": after.tokens, "calls": 2 * usage.calls}
         used = {
             "usd": f"${usage.usd + usage.unconfirmed_usd:.2f} of ${limit:g}",
             "tokens": f"{usage.tokens:,} of {limit:,}",
         }
         what = f"{used[setting]} are used, and {what}" if what else f"all {limit:,} {_UNITS[setting]} are used"
-        more = f"{setting}={max(1, 2 * limit):.12g}"
+        more = f"{setting}={max(2 * limit, _rounded_up(enough.get(setting, 2 * self.seconds))):.12g}"
         how = f"To go on, raise it with `await host.budget.set({more})` in your cell, or `--set budget.{more}`"
         return HostError(f"the budget is spent: {what} (budget.{setting}). {how}", "budget_exceeded")
 
@@ -158,3 +174,13 @@ class Ledger:
     def _wake(self) -> None:
         self._settled.set()
         self._settled.clear()
+
+
+def _worst(input_tokens: int, output_tokens: int, cost: Cost) -> Usage:
+    return Usage(1, unconfirmed_tokens=input_tokens + output_tokens, unconfirmed_usd=cost(input_tokens, output_tokens))
+
+
+def _rounded_up(amount: float) -> int:
+    """To a whole number with two digits at most before its zeros."""
+    step: int = 10 ** max(0, len(str(int(amount))) - 2)
+    return max(1, math.ceil(amount / step) * step)
