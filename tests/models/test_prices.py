@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import re
+import shlex
 
 import pytest
 from hypothesis import given, settings
@@ -152,6 +154,80 @@ async def test_stop_costs_little_and_what_it_may_have_cost_is_shown(open_session
     shown = f"${session.usage.unconfirmed_usd:.4f} more unconfirmed"
     assert shown in (await session.execute("%host")).transcript()
     assert shown in (await cli("sessions", "list"))[1]
+
+
+async def stop_at(session, server, code, requests):
+    """The usage, once the cell was stopped with so many requests at the provider."""
+    running = asyncio.create_task(session.execute(f"LONG = {LONG!r}\n{code}"))
+    await until(lambda: len(server.requests) >= requests)
+    await session.interrupt()
+    await running
+    await until(lambda: session.usage.calls >= requests)
+    return session.usage
+
+
+@pytest.mark.parametrize("model", [SONNET, GPT])
+@pytest.mark.parametrize(
+    ("code", "answered", "stopped"),
+    [
+        ("await rlm.llm([f'{LONG}Item {n}' for n in range(4)])", 1, 3),
+        ("await rlm.map(LONG, range(3), runtime='sandbox')", 1, 2),
+        ("await rlm.ask('Go.', runtime='sandbox')", 4, 1),
+    ],
+    ids=["batch", "map", "conversation"],
+)
+async def test_a_stopped_call_is_charged_for_what_is_cached_as_a_read(
+    open_session, server, model, code, answered, stopped
+):
+    def script(asked):
+        if len(server.requests) > answered:
+            return asyncio.sleep(600)
+        return "Fine." if LONG.strip() in asked.task else Say(code=f"print('a' * {7000 * (asked.step < 3)})")
+
+    server.script = script
+    usage = await stop_at(await open_session(model=model), server, code, answered + stopped)
+    tokens = server.requests[-1].tokens
+    as_reads = stopped * priced(model, tokens, 0, tokens)
+    assert as_reads < usage.unconfirmed_usd < 2 * as_reads
+
+
+async def test_a_stopped_call_is_charged_for_its_prompt_as_its_stream_had_counted_it(open_session, server):
+    server.script, server.piece_delay_s = (lambda asked: "word " * 10_000), 0.01
+    session = await open_session(model=SONNET, kernel=False, agents={"runtime": "sandbox"})
+    asking = asyncio.create_task(session.ask(LONG * 4))
+    await until(lambda: session.roots and "word" in session.roots[0].text)
+    asking.cancel()
+    await until(lambda: session.usage.calls)
+    assert 0 < session.usage.unconfirmed_tokens - server.bill.input_tokens < 2000
+
+
+async def test_a_call_that_the_budget_leaves_no_room_to_think_is_not_made(open_session, server):
+    server.script = lambda asked: Say("Deep.", thinking="Hmm " * 6000)
+    session, call = await open_session(model=SONNET, budget={"usd": 0.05}), "await rlm.llm('Go.', thinking='high')"
+    code, _, message = await failure(session, call)
+    assert (code, server.requests) == ("budget_exceeded", [])
+    assert await value(session, f"{re.search('`(await .*?)`', message)[1]}\n{call}") == "Deep."
+
+
+@pytest.mark.parametrize("budget", [{"usd": 0.05}, {"tokens": 3000}, {"tokens": 15_000}])
+async def test_a_reply_that_the_budget_cuts_off_names_it_and_is_not_tried_with_less(open_session, server, budget):
+    server.script = lambda asked: Say("Deep.", thinking="Hmm " * 9000)
+    code, _, message = await failure(await open_session(model=SONNET, budget=budget), "await rlm.llm('Go.')")
+    assert (code, len(server.requests)) == ("budget_exceeded", 1)
+    assert f"await host.budget.set({min(budget)}=" in message
+
+
+async def test_a_reply_that_max_tokens_cuts_off_while_it_thinks_says_so(open_session, server):
+    server.script = [Say("Deep.", thinking="Hmm " * 6000)]
+    _, _, message = await failure(await open_session(model=SONNET), "await rlm.llm('Go.', max_tokens=200)")
+    assert message.endswith("before any answer; raise max_tokens or models.max_output_tokens, or lower `thinking`")
+
+
+async def test_the_command_that_is_printed_after_a_spent_budget_goes_on(server):
+    server.script = [Say(code="finish(1)")]
+    _, _, err = await cli("ask", LONG, "--model", SONNET, "--runtime", "sandbox", "--set", "budget.tokens=100")
+    command = shlex.split(re.search("To go on: hostbridge (.*)", err)[1])
+    assert (await cli(*command))[1] == "1\n"
 
 
 @pytest.mark.slow

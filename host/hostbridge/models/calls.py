@@ -7,14 +7,13 @@ import os
 import random
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import NamedTuple
 
 from hostbridge_protocol.text import one_line
 
 from ..config import Config, NamedModel
 from ..records.events import Commit, Events, ModelCallEnded, ModelCallStarted, Stalled, Wait
-from ..records.messages import Message, Prompt, Reply
+from ..records.messages import Prompt, Reply
 from ..records.rows import Recorded
 from ..records.usage import Usage
 from ..util.secrets import redact
@@ -22,6 +21,7 @@ from . import allowance, prefixes, progress
 from .base import ImagesRefused, Model, ModelError, OnText
 from .caps import Caps
 from .catalog import Catalog
+from .charges import Charges
 from .cleaning import clean_prompt, clean_reply, encodable
 from .drafts import Drafter
 from .governor import Busy, Governor, Ticket
@@ -33,6 +33,7 @@ _LOST_TOKENS = 256  # taken to have been written of a reply that a crash has cut
 _FIRST_BACKOFF_S = 0.25
 _LONGEST_BACKOFF_S = 60
 _TRIES_AT_THE_FRONT = 3
+_FREE = Usage()
 
 
 class Account(NamedTuple):
@@ -52,8 +53,10 @@ class _Call:
     account: Account
     on_text: OnText | None
     governor: Governor
+    charges: Charges
     window: int | None = None  # looked up only under a budget
     on_begun: Callable[[], None] = lambda: None
+    cut_at: int = 0  # the cap that its last reply has met
 
 
 class _Again(Exception):
@@ -89,7 +92,8 @@ class ModelCalls:
                 setting = "" if settings.images else " (its setting `images` is false)"
                 raise ImagesRefused(f"{name} takes only text{setting}.", "no vision")
             model = await self._catalog.open(name, priced=self._ledger.budget.usd is not None)
-            call = _Call(name, model, prompt, key, account, on_text, self._governor(name, model))
+            charges = Charges(name, model, self._catalog, self._prefixes)
+            call = _Call(name, model, prompt, key, account, on_text, self._governor(name, model), charges)
             if self._ledger.caps_output:
                 call.window = await self._catalog.context_tokens(name)
             async with contextlib.AsyncExitStack() as exits:
@@ -106,8 +110,7 @@ class ModelCalls:
     def _shares_a_prefix(self, call: _Call) -> bool:
         """A long system prompt that comes again, one call at a time, is worth caching too."""
         prompt = call.prompt
-        size = Prompt(prompt.system, [Message("user", parts=prompt.shared)]).size()
-        if not getattr(call.model, "caches", False) or size < prefixes.SHORTEST:
+        if not getattr(call.model, "caches", False) or prompt.shared_size() < prefixes.SHORTEST:
             return False
         if prompt.cache is None and self._prefixes.is_known(call.name, prompt):
             call.prompt = replace(prompt, cache="prefix")
@@ -163,22 +166,26 @@ class ModelCalls:
             self._events.publish(Stalled(call.key, None, 0))
 
     async def _attempt(self, call: _Call, ticket: Ticket) -> Reply:
-        vision, caps = self._catalog.vision(call.name), self._caps[call.name]
+        vision, caps, charges = self._catalog.vision(call.name), self._caps[call.name], call.charges
         prompt = vision.shown(call.prompt)
-        size = prompt.size()
-        bound, likely = prompt.most_input_tokens or size, progress.tokens_in(size)
-        bound += getattr(call.model, "extra_image_tokens", 0) * len(prompt.images)
+        size, images = prompt.size(), prompt.images
+        bound = (prompt.most_input_tokens or size) + getattr(call.model, "extra_image_tokens", 0) * len(images)
         reservation = await self._reserve(call, bound)
         own_cap = self._ledger.caps_output and prompt.max_tokens is None
         if self._ledger.caps_output:
             prompt = replace(prompt, max_tokens=reservation.max_tokens)
+        reported: Reply | None = None
 
         def unconfirmed(output_tokens: int) -> Usage:
-            inputs, outputs = min(bound, likely), min(output_tokens, prompt.max_tokens or output_tokens)
-            return Usage(1, unconfirmed_tokens=inputs + outputs, unconfirmed_usd=self._worst_usd(call, inputs, outputs))
+            return charges.unconfirmed(prompt, reported or charges.likely_inputs(prompt, size, bound), output_tokens)
 
         def on_taken(headers: Mapping[str, str]) -> None:
-            call.governor.taken(ticket, allowance.read(headers, min(bound, likely)))
+            call.governor.taken(ticket, allowance.read(headers, min(bound, progress.tokens_in(size))))
+
+        def on_counted(counts: Reply) -> None:
+            nonlocal reported
+            reported = counts
+            self._prefixes.counted(call.name, prompt, size, counts)
 
         drafter = Drafter()
 
@@ -190,31 +197,34 @@ class ModelCalls:
 
         # A stream shows how far a reply had got when it was stopped, and when the cache begins to hold its prompt.
         streamed = bool(call.on_text or self._ledger.caps_output or prompt.cache)
-        call_id, spent, reply, sent = os.urandom(12).hex(), Usage(), None, False
+        call_id, spent, reply, sent = os.urandom(12).hex(), _FREE, None, False
         try:
             facts = call_id, call.account.agent_id, call.name, call.key, unconfirmed(_LOST_TOKENS), prompt
             self._events.publish(ModelCallStarted(*facts, in_conversation=call.on_text is not None))
             await self._commit()
             call.governor.sent(ticket)
-            progress.current.set(seen := progress.Progress(streamed, on_taken))
+            progress.current.set(seen := progress.Progress(streamed, on_taken, on_counted))
             sent = True
             async with asyncio.timeout(self._config.timeout_s):
                 given = await call.model.complete(prompt, on_text if streamed else None)
             call.governor.taken(ticket)
-            vision.taken(prompt)
+            vision.taken(images)
+            self._prefixes.counted(call.name, prompt, size, given)
             given = clean_reply(given, prompt)
-            written = max(seen.output_tokens(), progress.tokens_in(given.message.size()))
-            spent, sent = self._counted(call, given) or unconfirmed(written), False
+            if (counted := charges.counted(given)) is None:
+                counted = unconfirmed(max(seen.output_tokens(), progress.tokens_in(given.message.size())))
+            spent, sent = counted, False
             caps.saw(given.output_tokens or 0)
-            if own_cap and self._could_go_on(call, given, reservation, bound):
+            met_the_cap = given.message.truncated and (given.output_tokens or 0) >= 0.9 * reservation.max_tokens
+            if met_the_cap and own_cap and self._could_go_on(call, reservation, bound):
+                call.cut_at = reservation.max_tokens
                 raise _Again
             if given.message.interim and not given.message.truncated and call.on_text is None:
                 raise ModelError(f"{call.name} only remarked on its work, with no answer", retry_after=0, counts=given)
             reply = given
-            return reply
         except ModelError as error:
-            counted = self._counted(call, error.counts)
-            spent, sent = counted or Usage(), error.billed and not counted
+            counted = charges.counted(error.counts)
+            spent, sent = counted or _FREE, error.billed and not counted
             if own_cap and error.cap_too_large and caps.too_large(reservation.max_tokens):
                 raise _Again from None
             if isinstance(error, ImagesRefused) and vision.refused(prompt, error):
@@ -227,33 +237,23 @@ class ModelCalls:
             spent = unconfirmed(seen.output_tokens()) if sent else spent
             self._ledger.settle(reservation, spent)
             self._end(call_id, call.account, spent, reply)
+        if met_the_cap and reservation.was_cut and call.on_text is None:  # an agent's next step meets the budget itself
+            wanted = call.prompt.max_tokens or caps.bounds(prompt, call.window, bound)[0]
+            raise self._ledger.cut_short(bound, reservation.max_tokens, wanted, charges.worst_usd)
+        return reply
 
     async def _reserve(self, call: _Call, input_tokens: int) -> Reservation:
-        least = most = call.prompt.max_tokens or _UNCAPPED_TOKENS
-        if self._ledger.caps_output and call.prompt.max_tokens is None:
-            least, most = self._caps[call.name].bounds(call.prompt, call.window, input_tokens)
-        cost = partial(self._worst_usd, call)
-        return await self._ledger.reserve(input_tokens, least, cost, most, call.governor.demand)
+        prompt, caps = call.prompt, self._caps[call.name]
+        least = most = prompt.max_tokens or _UNCAPPED_TOKENS
+        if self._ledger.caps_output and prompt.max_tokens is None:
+            least, most = caps.bounds(prompt, call.window, input_tokens)
+        cost, fewest = call.charges.worst_usd, caps.fewest(prompt, call.cut_at)
+        return await self._ledger.reserve(input_tokens, least, cost, most, call.governor.demand, fewest)
 
-    def _could_go_on(self, call: _Call, reply: Reply, reservation: Reservation, input_tokens: int) -> bool:
-        """Whether it was only our own cap that cut the reply, and the budget allows a larger one."""
-        cap = reservation.max_tokens
-        if not reply.message.truncated or (reply.output_tokens or 0) < 0.9 * cap or reservation.was_cut:
-            return False
-        return self._caps[call.name].bounds(call.prompt, call.window, input_tokens)[0] > cap
-
-    def _worst_usd(self, call: _Call, input_tokens: int, output_tokens: int) -> float:
-        """Writing to a cache costs more than plain input."""
-        written = input_tokens if getattr(call.model, "caches", False) else 0
-        counts = Reply(Message("assistant"), input_tokens, output_tokens, 0, written)
-        return self._catalog.cost(call.name, call.model, counts) or 0.0
-
-    def _counted(self, call: _Call, counts: Reply | None) -> Usage | None:
-        if counts is None or counts.input_tokens is None or counts.output_tokens is None:
-            return None
-        usd = self._catalog.cost(call.name, call.model, counts) or 0.0
-        cached = {"cache_read_tokens": counts.cache_read_tokens, "cache_write_tokens": counts.cache_write_tokens}
-        return Usage(1, counts.input_tokens, counts.output_tokens, usd, **cached)
+    def _could_go_on(self, call: _Call, reservation: Reservation, input_tokens: int) -> bool:
+        """Whether it was only our own cap that cut the reply, and the budget may allow a larger one."""
+        least = self._caps[call.name].bounds(call.prompt, call.window, input_tokens)[0]
+        return not reservation.was_cut and least > reservation.max_tokens
 
     def _replay(self, name: str, account: Account, prompt: Prompt, recorded: Recorded, in_conversation: bool) -> Reply:
         call_id, nominal = os.urandom(12).hex(), Usage(replayed_calls=1, replayed_usd=recorded.usd)

@@ -33,6 +33,10 @@ class Caps:
         ceiling = min(self._ceiling, max(window - input_tokens, window // 8)) if window else self._ceiling
         return min(least, ceiling), min(max(least, _USUAL), ceiling)
 
+    def fewest(self, prompt: Prompt, cut_at: int) -> int:
+        """Under this cap the reply would very likely be cut off, and paid for in vain. `cut_at` has cut it before."""
+        return max(_THINKING[prompt.thinking] // 2 if prompt.thinking else 0, cut_at * 5 // 4)
+
     def saw(self, output_tokens: int) -> None:
         self._replies, self._longest = self._replies + 1, max(self._longest, output_tokens)
 

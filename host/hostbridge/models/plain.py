@@ -87,8 +87,10 @@ async def fitting(text: str, misfit: Misfit, json_first: bool = False) -> tuple[
 
 def _whole_text(message: Message) -> str:
     if message.truncated:
-        cut = "the reply was cut off at the length limit; raise max_tokens or models.max_output_tokens, or the budget"
-        raise HostError(f"{cut}: {clip(message.text, 8000)}", "output_truncated")
+        cut, advice = "the reply was cut off at the length limit", "raise max_tokens or models.max_output_tokens"
+        if not message.text.strip():
+            raise HostError(f"{cut}, before any answer; {advice}, or lower `thinking`", "output_truncated")
+        raise HostError(f"{cut}; {advice}: {clip(message.text, 8000)}", "output_truncated")
     if not message.text.strip():
         raise HostError("the model's reply was empty; try again, or with another prompt", "model_error")
     return message.text

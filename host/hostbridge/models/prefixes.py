@@ -5,8 +5,9 @@ import contextlib
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from os.path import commonprefix
+from typing import NamedTuple
 
-from ..records.messages import Prompt
+from ..records.messages import Prompt, Reply
 
 SHORTEST = 3000  # characters; providers cache nothing under about 1,000 tokens
 _LASTS_S = 240  # they keep it for five minutes after its last use
@@ -40,8 +41,17 @@ def common_lengths(texts: Sequence[str], before: int = 0) -> list[int]:
     return lengths
 
 
+class Held(NamedTuple):
+    """A prompt's start in the provider's cache: its tokens by the provider's count, and its size by ours."""
+
+    tokens: int = 0
+    size: int = 0
+    since: float = 0
+
+
 class Prefixes:
     def __init__(self) -> None:
+        self._held: dict[int, Held] = {}
         self._used: dict[int, float] = {}
         self._leaders: dict[int, asyncio.Event] = {}
 
@@ -55,6 +65,28 @@ class Prefixes:
         self._used[key] = time.monotonic()
         if len(self._used) > _REMEMBERED:
             del self._used[next(iter(self._used))]
+
+    def counted(self, model: str, prompt: Prompt, size: int, counts: Reply) -> None:
+        """Keep what the provider says that it has cached of this prompt."""
+        cached, count = counts.cache_read_tokens + counts.cache_write_tokens, counts.input_tokens
+        if not (prompt.cache and cached and count):
+            return
+        starts = {_key(model, prompt): prompt.shared_size() if prompt.cache == "all" else size}
+        if prompt.cache == "all":
+            starts[_key_up_to(len(prompt.messages), model, prompt)] = size
+        for key, start in starts.items():
+            tokens = min(cached, count * start // size)
+            self._held.pop(key, None)
+            self._held[key] = Held(tokens, size * tokens // count, time.monotonic())
+            if len(self._held) > _REMEMBERED:
+                del self._held[next(iter(self._held))]
+
+    def held(self, model: str, prompt: Prompt) -> Held:
+        """The longest known start: all of it, all before the model's last reply, or what other prompts share."""
+        replies = [at for at, message in enumerate(prompt.messages) if message.role == "assistant"]
+        keys = [*(_key_up_to(end, model, prompt) for end in (len(prompt.messages), *replies[-1:])), _key(model, prompt)]
+        found = (self._held[key] for key in keys if key in self._held)
+        return next((held for held in found if time.monotonic() - held.since < _LASTS_S), Held())
 
     @contextlib.asynccontextmanager
     async def in_turn(self, model: str, prompt: Prompt) -> AsyncIterator[Callable[[], None]]:
@@ -81,3 +113,7 @@ class Prefixes:
 
 def _key(model: str, prompt: Prompt, cached: bool = False) -> int:
     return hash((model, cached, prompt.system, prompt.with_tool, prompt.thinking, prompt.shared))
+
+
+def _key_up_to(end: int, model: str, prompt: Prompt) -> int:
+    return hash((_key(model, prompt), *(message.parts for message in prompt.messages[:end])))

@@ -4,6 +4,8 @@ import contextvars
 import time
 from collections.abc import Callable, Mapping
 
+from ..records.messages import Reply
+
 _BYTES_PER_TOKEN = 3  # fewer than in prose or code
 _UNSEEN_TOKENS_PER_S = 100
 _ON_THEIR_WAY = 32  # tokens written, but not yet here, when the connection closes
@@ -12,9 +14,12 @@ _ON_THEIR_WAY = 32  # tokens written, but not yet here, when the connection clos
 class Progress:
     """A provider's client finds that of the running attempt in `current`."""
 
-    def __init__(self, streamed: bool, on_taken: Callable[[Mapping[str, str]], None]) -> None:
+    def __init__(
+        self, streamed: bool, on_taken: Callable[[Mapping[str, str]], None], on_counted: Callable[[Reply], None]
+    ) -> None:
         self.streamed = streamed
         self.on_taken = on_taken  # given the headers of a response that is no refusal
+        self.on_counted = on_counted  # given the prompt's tokens, by a stream that begins with them
         self._written_bytes = 0
         self._unseen_since = None if streamed else time.monotonic()
 

@@ -107,7 +107,11 @@ class ProviderModel:
             else:
                 model = repairs.streamed if repairs else self._model
                 async with model_request_stream(model, said, **options) as stream:
+                    uncounted = seen
                     async for event in stream:
+                        if uncounted and stream.usage.input_tokens:
+                            uncounted.on_counted(counts_of(stream.get()))
+                            uncounted = None
                         if seen and isinstance(getattr(event, "part", None), messages.ThinkingPart):
                             seen.thinks()
                         on_text(_fragment(event))

@@ -40,8 +40,8 @@ class Vision:
         messages = [replace(one, parts=tuple(map(shown, one.parts))) if one.images else one for one in prompt.messages]
         return replace(prompt, messages=messages)
 
-    def taken(self, sent: Prompt) -> None:
-        self._taken.update(map(hash, sent.images))
+    def taken(self, images: list[Image]) -> None:
+        self._taken.update(map(hash, images))
 
     def refused(self, sent: Prompt, refusal: ImagesRefused) -> bool:
         """Whether there is now another way to send it, with fewer images."""

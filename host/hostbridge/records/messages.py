@@ -145,6 +145,10 @@ class Prompt:
         """The start of the first message that other prompts have too."""
         return self.messages[0].parts[: self.shared_parts]
 
+    def shared_size(self) -> int:
+        """The `size` of the system prompt and `shared`."""
+        return Prompt(self.system, [Message("user", parts=self.shared)]).size()
+
     def size(self) -> int:
         """An upper bound on its tokens."""
         fixed = len(self.system.encode(errors="backslashreplace")) + 16 + _TOOL_TOKENS * self.with_tool
