@@ -46,5 +46,7 @@ def main(lifeline: socket.socket, connection_file: str, confined: bool) -> None:
     keep_no_history(shell)
     if confined:
         shell.displayhook.do_full_cache = False  # `Out` would keep the value of every cell's last expression
+    if inline := sys.modules.get("matplotlib_inline.backend_inline"):  # loaded by the template, with no shell to join
+        inline._enable_matplotlib_integration()
     application.start()
     atexit._run_exitfuncs()

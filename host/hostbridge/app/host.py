@@ -107,14 +107,16 @@ class Host:
 
         self.schemas = SchemaChecker()
         self.policy = self._policy()
-        self.kernel_template = ForkTemplate(recipes.KERNELS)
+        self.kernel_template = ForkTemplate(recipes.kernels())
+        imports = config.agents.imports  # which the person's kernel does not get
+        self.agents_template = ForkTemplate(recipes.kernels(imports)) if imports else self.kernel_template
         cluster = None
         if config.cluster.ray_address:
             from ..cluster.placement import Cluster
 
             cluster = Cluster(config, self.policy)
         self.sandboxes = Sandboxes(config.sandbox, self.schemas, cluster)
-        local = LocalRuntimes(self.kernel_template, self.policy, self.sandboxes, config.agents.cell_timeout_s)
+        local = LocalRuntimes(self.agents_template, self.policy, self.sandboxes, config.agents.cell_timeout_s)
         self.runtimes: Runtimes = cluster.runtimes(local) if cluster else local
 
         runtimes = RuntimeAdmission(config.agents.runtime, self.sandboxes.images)
@@ -142,8 +144,9 @@ class Host:
         self.table.update(built_in=collect(built_in, check=False))
 
     async def __aenter__(self) -> Self:
+        templates = {self.kernel_template, self.agents_template}
         # Left in reverse: callers first, then what they use, and the store last of all.
-        parts: list[Any] = [self.store, self.contexts, self.catalog, self.schemas, self.kernel_template, self.sandboxes]
+        parts: list[Any] = [self.store, self.contexts, self.catalog, self.schemas, *templates, self.sandboxes]
         for part in (*parts, *self.families, self.runtimes, self.tree, self.broker):
             self._exits.push_async_callback(part.close)
         self._exits.callback(self.tree.suspend)

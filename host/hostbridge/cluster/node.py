@@ -88,7 +88,7 @@ class Node:
         self.pieces: dict[str, asyncio.Future[Any]] = {}
         self._config = config = SandboxConfig.model_validate(settings["sandbox"])
         self._backends = Backends(config)
-        self._template = ForkTemplate(recipes.KERNELS)
+        self._template = ForkTemplate(recipes.kernels(settings["imports"]))
         policy = confinement.Policy(**settings["policy"])
         hidden = [*policy.hidden, str(paths.home()), str(paths.cache())]
         self._kernels = ConfinedKernels(self._template, policy._replace(hidden=hidden))

@@ -45,6 +45,7 @@ class Cluster(Backends):
         self._settings = {
             "sandbox": config.sandbox.model_dump(mode="json") | {"workspace": bare},
             "policy": policy._asdict(),
+            "imports": config.agents.imports,
         }
         self._nodes: list[RemoteNode] = []
         self._finding = asyncio.Lock()

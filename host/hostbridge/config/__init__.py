@@ -46,6 +46,7 @@ class AgentsConfig(Section):
     read: list[Location] = []
     write: list[Location] = []
     network: bool = False
+    imports: list[Annotated[str, Field(pattern=r"^\w+(\.\w+)*$")]] = []
     grants: list[str] = []
     templates: Location | None = None
 

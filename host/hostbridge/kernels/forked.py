@@ -10,6 +10,7 @@ from typing import Any
 
 from ..processes import confinement
 from ..processes.forkserver import ChildMain
+from .imports import Imports
 
 
 def preload(args: list[str], report: Callable[[str], None]) -> tuple[dict[str, Any], ChildMain]:
@@ -17,11 +18,14 @@ def preload(args: list[str], report: Callable[[str], None]) -> tuple[dict[str, A
     kernel = importlib.import_module(args[0])
     kernel.preload()
     confinement.preload()
+    imports = Imports(args[1:]) if args[1:] and not confinement.why_not() else None
 
     def main(lifeline: socket.socket, setup: dict[str, Any]) -> None:
         connection_file = Path(setup["connection_file"])
         if policy := setup.get("policy"):
             confinement.confine(policy, Path(setup["scratch"]), connection_file.parent)
+            if imports:
+                imports.adopt(policy["memory_mb"])
         else:
             os.environ.update(setup["env"])
             os.chdir(setup["cwd"])

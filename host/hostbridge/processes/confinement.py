@@ -85,10 +85,15 @@ def confine(policy: dict[str, Any], scratch: Path, sockets: Path | None = None) 
     os.chdir(scratch)
     confined_site.prune_path()
     os.environ["GIT_CONFIG_NOSYSTEM"] = "1"  # git gives up at a file of settings that it may not read
+    os.environ.update(environment(str(scratch)))
+    tempfile.tempdir = str(scratch)
+
+
+def environment(home: str) -> dict[str, str]:
+    """What a library should find as it loads in a confined process."""
     # On a large machine, a numerical library's buffers for a thread per core would fill the memory cap.
     threads = str(min(os.cpu_count() or 1, 4))
-    os.environ.update(HOME=str(scratch), TMPDIR=str(scratch), OMP_NUM_THREADS=threads, OPENBLAS_NUM_THREADS=threads)
-    tempfile.tempdir = str(scratch)
+    return {"HOME": home, "TMPDIR": home, "OMP_NUM_THREADS": threads, "OPENBLAS_NUM_THREADS": threads}
 
 
 def preload() -> None:

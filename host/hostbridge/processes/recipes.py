@@ -5,9 +5,14 @@ from collections.abc import Sequence
 from ..util import paths
 from .spawning import Recipe
 
-KERNELS = Recipe("hostbridge.kernels.forked", ("hostbridge_kernel.owned",), (("PYDEVD_DISABLE_FILE_VALIDATION", "1"),))
 NATIVE = Recipe("hostbridge.sandbox.native.worker")
 SCHEMAS = Recipe("hostbridge.processes.schema_worker")
+
+
+def kernels(imports: Sequence[str] = ()) -> Recipe:
+    """With `imports`, it is for confined kernels only."""
+    quiet = (("PYDEVD_DISABLE_FILE_VALIDATION", "1"),)
+    return Recipe("hostbridge.kernels.forked", ("hostbridge_kernel.owned", *imports), quiet)
 
 
 def guests(packages: Sequence[str] = ()) -> Recipe:
