@@ -13,9 +13,8 @@ import pytest
 
 import tools
 from hostbridge import HostError, Message, Session
-from hostbridge.records.events import MessageAdded, VariableSaved
+from hostbridge.records.events import MessageAdded
 from hostbridge.records.messages import Image, Text
-from hostbridge.records.rows import Variable
 from hostbridge.reports import record
 from hostbridge.store import database, locks
 from hostbridge.store.database import Database
@@ -126,7 +125,7 @@ async def test_the_context_of_a_refused_ask_is_not_kept_and_the_next_ask_works(h
 
 
 @pytest.mark.slow
-async def test_the_store_holds_images_variables_and_all_that_a_plain_call_said():
+async def test_the_store_holds_images_and_all_that_a_plain_call_said():
     message = Message(
         "user", parts=[Text("\x01blob:0"), Image("image/png", bytes(range(256)) * 9), Text("\udce9" * 600)]
     )
@@ -134,9 +133,7 @@ async def test_the_store_holds_images_variables_and_all_that_a_plain_call_said()
         await value(session, "await rlm.llm('Hi.', system='Be brief.')")
         events, person = session._host.events, session._host.tree.person.id
         events.publish(MessageAdded(person, message))
-        events.publish(VariableSaved(person, variable := Variable("frame", "arrow", b"\0\xff")))
         assert await stored(session, lambda history: history.messages(person)) == [message]
-        assert await stored(session, lambda history: history.variables(person)) == [variable]
     (call,) = everything()["model_calls"]
     said = call["prompt"]["system"], call["prompt"]["messages"][0]["text"], call["reply"]["text"]
     assert said == ("Be brief.", "Hi.", "Hello.")
@@ -170,13 +167,13 @@ def test_a_store_on_a_network_file_system_has_no_write_ahead_log(home, monkeypat
 def test_a_migration_that_fails_midway_leaves_the_store_as_it_was(home):
     shutil.copytree(FORMATS / "store-1", home)
     with connect(home) as store:
-        store.execute("CREATE TABLE variables (in_the_way)")
+        store.execute("CREATE TABLE batches (in_the_way)")
         before = list(store.iterdump())
         with pytest.raises(HostError):
             everything()
         assert list(store.iterdump()) == before
         assert store.execute("PRAGMA user_version").fetchone() == (1,)
-        store.execute("DROP TABLE variables")
+        store.execute("DROP TABLE batches")
     assert everything() == json.loads((FORMATS / "store-1.json").read_text())
 
 

@@ -8,7 +8,7 @@ from hostbridge_protocol.runs import Receipt
 
 from .cells import Cell, Collector
 from .messages import Message, Prompt, Reply
-from .rows import AgentRow, Variable
+from .rows import AgentRow
 from .usage import Usage
 
 
@@ -43,11 +43,6 @@ class StateChanged(NamedTuple):
     agent_id: str
     key: str
     value: str | None  # JSON; None removes it
-
-
-class VariableSaved(NamedTuple):
-    agent_id: str
-    variable: Variable
 
 
 class CellStarted(NamedTuple):
@@ -146,7 +141,6 @@ Event = (
     | Answered
     | MessageAdded
     | StateChanged
-    | VariableSaved
     | CellStarted
     | CellEnded
     | WaitBegan

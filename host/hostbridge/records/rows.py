@@ -73,12 +73,6 @@ class Recorded(NamedTuple):
     usd: float
 
 
-class Variable(NamedTuple):
-    name: str
-    kind: str  # the data format, which only a runtime decodes
-    data: bytes
-
-
 class Note(NamedTuple):
     version: int
     scope: str

@@ -21,9 +21,9 @@ class Json(NamedTuple):
 
 
 class Long(NamedTuple):
-    """A parameter that may be long: a text, or bytes, which become their blob's hash."""
+    """A parameter that may be a long text."""
 
-    value: str | bytes
+    value: str
 
 
 class BlobWriter:
@@ -54,7 +54,7 @@ class BlobWriter:
             if type(parameter) is Json:
                 return json.dumps(_each_text(parameter.data, shorten))
             if type(parameter) is Long:
-                return shorten(parameter.value) if isinstance(parameter.value, str) else keep(parameter.value)
+                return shorten(parameter.value)
             return parameter
 
         rows: list[Statement] = [

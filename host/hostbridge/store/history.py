@@ -14,7 +14,7 @@ from hostbridge_protocol.text import clip
 
 from ..records.agents import UNFINISHED, AgentSpec
 from ..records.messages import Message, Reply
-from ..records.rows import AgentRow, CellRow, Failure, ModelCallRow, ReceiptRow, Recorded, SessionRow, Variable
+from ..records.rows import AgentRow, CellRow, Failure, ModelCallRow, ReceiptRow, Recorded, SessionRow
 from ..records.usage import Usage
 from . import answers, locks
 from .blobs import BlobReader
@@ -108,11 +108,6 @@ class History:
     def state(self, agent_id: str) -> dict[str, str]:
         rows = self._query("SELECT key, value FROM state WHERE agent_id = ? ORDER BY rowid", agent_id)
         return {row["key"]: row["value"] for row in rows}
-
-    def variables(self, agent_id: str) -> list[Variable]:
-        blobs = self._blobs_of(agent_id)
-        rows = self._query("SELECT name, kind, hash FROM variables WHERE agent_id = ? ORDER BY name", agent_id)
-        return [Variable(row["name"], row["kind"], blobs.data(row["hash"]) or b"") for row in rows]
 
     def receipts(self, session_id: str) -> Iterator[ReceiptRow]:
         """The last word on each call. The row from before a dispatch counts only if no other followed it."""

@@ -33,7 +33,6 @@ class Recorder:
             events.Answered: self._answer,
             events.MessageAdded: self._message,
             events.StateChanged: self._state,
-            events.VariableSaved: self._variable,
             events.CellStarted: self._cell_started,
             events.CellEnded: self._cell_ended,
             events.ModelCallStarted: self._model_call_started,
@@ -82,10 +81,6 @@ class Recorder:
             self._write("DELETE FROM state WHERE agent_id = ? AND key = ?", (event.agent_id, event.key))
         else:
             self._write("INSERT OR REPLACE INTO state VALUES (?, ?, ?)", tuple(event))
-
-    def _variable(self, event: events.VariableSaved) -> None:
-        name, kind, data = event.variable
-        self._write("INSERT OR REPLACE INTO variables VALUES (?, ?, ?, ?)", [event.agent_id, name, kind, Long(data)])
 
     def _cell_started(self, event: events.CellStarted) -> None:
         sql = "INSERT INTO cells VALUES (?, ?, ?, ?, 'running', ?, NULL, '[]')"

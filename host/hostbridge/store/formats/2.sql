@@ -5,19 +5,12 @@
 CREATE TABLE blobs (
     session_id TEXT NOT NULL,
     hash TEXT NOT NULL,
-    data BLOB NOT NULL  -- UTF-8 with any lone surrogates kept, or a variable's bytes
+    data BLOB NOT NULL  -- UTF-8 with any lone surrogates kept
 );
 CREATE UNIQUE INDEX blobs_by_hash ON blobs (session_id, hash);
 CREATE TABLE prompts (
     call_id TEXT PRIMARY KEY,  -- of model_calls
     body TEXT NOT NULL  -- JSON: settings, `system`, and either `messages` or how many of the agent's own were sent
-);
-CREATE TABLE variables (
-    agent_id TEXT NOT NULL,
-    name TEXT NOT NULL,
-    kind TEXT NOT NULL,
-    hash TEXT NOT NULL,  -- of a blob
-    PRIMARY KEY (agent_id, name)
 );
 CREATE INDEX model_calls_by_agent ON model_calls (agent_id);
 -- A person's batch or map that has not yet succeeded as a whole.
