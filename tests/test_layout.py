@@ -26,8 +26,13 @@ def test_the_kernel_and_the_host_share_only_the_protocol(folder):
     assert imported(folder) & OURS == {"hostbridge_protocol"}
 
 
-def test_the_protocol_and_the_guest_need_only_the_standard_library():
-    assert imported("bridge") <= sys.stdlib_module_names - {"socket", "subprocess", "sqlite3", "select"}
+def test_the_protocol_and_the_guest_need_only_the_standard_library_and_cloudpickle():
+    assert imported("bridge") - {"cloudpickle"} <= sys.stdlib_module_names - {
+        "socket",
+        "subprocess",
+        "sqlite3",
+        "select",
+    }
     assert imported("host/hostbridge/sandbox/guest") - sys.stdlib_module_names == {"hostbridge_protocol", "wit_world"}
 
 

@@ -6,8 +6,9 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from hostbridge_protocol import tracebacks
+from hostbridge_protocol import keeping, packets, tracebacks, values
 from hostbridge_protocol.client import CellApi, Finished
+from hostbridge_protocol.keeping.variables import Variables
 
 from . import shell_commands
 
@@ -19,7 +20,7 @@ def adapt(shell: Any, api: CellApi) -> None:
         api.restore_names(shell.user_ns, result.info.raw_cell if result else "")
 
     shell.user_ns["context"] = None
-    shell.register_magic_function(lambda handle: api.take_context(handle, shell.user_ns), "line", "fetch_context")
+    _serve_operations(shell, Variables(api, shell.user_ns))
     shell.events.register("post_run_cell", after_cell)
     shell.set_custom_exc((BaseException,), _show_own_frames)
     shell_commands.install(shell)
@@ -28,10 +29,29 @@ def adapt(shell: Any, api: CellApi) -> None:
     threading.excepthook = lambda hook: None if hook.exc_type is Finished else report(hook)
 
 
+def _serve_operations(shell: Any, variables: Variables) -> None:
+    kernel = shell.kernel
+    execute = kernel.do_execute
+
+    async def do_execute(code: str, *arguments: Any, **options: Any) -> Any:
+        variables.note(code)
+        return await execute(code, *arguments, **options) | {"holds_anything": variables.holds_anything()}
+
+    def operate(stream: Any, ident: list[bytes], message: dict[str, Any]) -> None:
+        reply = variables.operate(values.unpack(*packets.decode(bytes(message["buffers"][0]))[2:]))
+        kernel.session.send(stream, keeping.REPLY, {}, message, ident, [packets.encode(0, 0, *values.pack(reply))])
+
+    kernel.do_execute = do_execute
+    kernel.shell_handlers[keeping.REQUEST] = operate
+    shell.register_magic_function(lambda handle: variables.take_context(handle), "line", "fetch_context")
+
+
 def _show_own_frames(shell: Any, kind: type[BaseException], error: BaseException, traceback: Any, **_: Any) -> None:
     def name_of(file: str) -> str | None:
         if cell := shell.compile.format_code_name(file):
             return f"<cell {cell[1].strip('In[]')}>"
+        if file.startswith("<cell "):  # a function that was loaded from a save
+            return file
         return os.path.relpath(file, home) if file.startswith(f"{home}/") else None
 
     home = os.path.expanduser("~")  # its scratch folder, where it may have written modules

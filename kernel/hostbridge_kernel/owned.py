@@ -20,6 +20,7 @@ _LATE_IMPORTS = """
     IPython.core.magics.script IPython.extensions.storemagic faulthandler pdb psutil stack_data
     pygments.formatters.terminal256 pygments.lexers.python pygments.styles.default
     IPython.core.oinspect IPython.core.logger tornado.platform.asyncio importlib.readers
+    hostbridge_protocol.keeping.pickling
 """
 
 

@@ -50,7 +50,7 @@ class CellApi:
             "finish": self.finish,
             "HostError": HostError,
         }
-        self._given = dict(self.names)
+        self.given = self._given = dict(self.names)  # what a cell of an agent's cannot take for its own
         vars(rlm).update(self.names)
         sys.modules["rlm"] = rlm
 

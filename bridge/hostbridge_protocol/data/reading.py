@@ -8,7 +8,7 @@ from typing import Any
 
 from ..errors import HostError, describe
 from ..text import one_line
-from . import arrays, files, frames, times
+from . import arrays, files, frames, times, trees
 from .nodes import TAG, Allowance, expect, library
 from .writing import ALIGNMENT, HEADER, MAGIC
 
@@ -46,7 +46,7 @@ class _Reader:
         self._folder = folder
         self._files = 0
         self._decoders = _DECODERS.copy()
-        self._decoders.update(part=self._part, bytes=self._bytes, file=self._file)
+        self._decoders.update(part=self._part, bytes=self._bytes, file=self._file, tree=self._tree)
 
     def hook(self, found: dict[str, Any]) -> Any:
         if TAG not in found:
@@ -65,6 +65,11 @@ class _Reader:
 
     def _bytes(self, size: int) -> bytes:
         return bytes(self._part(size))
+
+    def _tree(self, names: list[str], contents: list[memoryview]) -> list[Path]:
+        self._files += 1 + trees.entries(names)
+        expect(self._files <= files.MOST_FILES, "it holds too many files")
+        return trees.keep(self._folder, names, contents)
 
     def _file(self, name: str, data: memoryview) -> Path:
         self._files += 1

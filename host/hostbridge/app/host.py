@@ -13,6 +13,7 @@ from ..agents.admission import Admission
 from ..agents.agent import new_agent_id
 from ..agents.briefing import Briefings
 from ..agents.family import Family
+from ..agents.keeping import Keeper
 from ..agents.lives import Lives
 from ..agents.prompting import Prompts
 from ..agents.tree import Tree
@@ -110,6 +111,7 @@ class Host:
         self.kernel_template = ForkTemplate(recipes.kernels())
         imports = config.agents.imports  # which the person's kernel does not get
         self.agents_template = ForkTemplate(recipes.kernels(imports)) if imports else self.kernel_template
+        self.keeper = Keeper(config.agents, self.policy, self.contexts, store.session_id)
         cluster = None
         if config.cluster.ray_address:
             from ..cluster.placement import Cluster

@@ -177,8 +177,12 @@ class Node:
         with self._cancellable(key):
             await self._runtimes[key].start(self._relays[key], RuntimeSpec(*spec))
 
-    async def on_run_cell(self, key: int, code: str) -> dict[str, Any]:
-        return dataclasses.asdict(await self._runtimes[key].execute(code))
+    async def on_run_cell(self, key: int, code: str) -> tuple[dict[str, Any], bool]:
+        runtime = self._runtimes[key]
+        return dataclasses.asdict(await runtime.execute(code)), runtime.holds_anything
+
+    async def on_operate(self, key: int, request: Envelope) -> Envelope:
+        return await self._runtimes[key].operate(request)
 
     async def on_time_out(self, key: int, status: CellStatus) -> None:
         await self._runtimes[key].time_out(status)

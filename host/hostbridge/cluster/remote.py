@@ -18,7 +18,7 @@ from hostbridge_protocol.errors import HostError
 from ..broker.port import Port
 from ..config import WorkspaceConfig
 from ..records.cells import Cell, CellError, CellStatus, Collector
-from ..runtimes.runtime import RuntimeSpec
+from ..runtimes.runtime import RuntimeLostError, RuntimeSpec
 from ..sandbox.backend import GuestSpec, MachineLostError, OnOutput
 from ..util.files import remove_tree
 from ..util.threads import in_thread, to_the_end
@@ -165,9 +165,15 @@ class RemoteGuest:
 
 class RemoteKernel:
     def __init__(self, place: Callable[[], Awaitable[RemoteNode]]) -> None:
+        self.holds_anything = False
+        self._ended = False
         self._place = place
         self._node: RemoteNode | None = None
         self._key = 0
+
+    @property
+    def alive(self) -> bool:
+        return self._node is not None and not self._node.peer.lost and not self._ended
 
     async def start(self, port: Port, spec: RuntimeSpec) -> None:
         self._node = node = await self._place()
@@ -176,8 +182,17 @@ class RemoteKernel:
         await self._ask("start_kernel", spec=spec)
 
     async def execute(self, code: str, outputs: Collector | None = None) -> Cell:
-        cell = await self._ask("run_cell", code=code)
+        cell, self.holds_anything = await self._ask("run_cell", code=code)
+        self._ended = cell["lost_state"]
         return Cell(**{**cell, "error": cell["error"] and CellError(**cell["error"])})
+
+    async def operate(self, request: Envelope) -> Envelope:
+        try:
+            reply: Envelope = await self._ask("operate", request=request)
+        except HostError as error:
+            self._ended = error.code == "worker_lost"
+            raise RuntimeLostError(str(error)) if self._ended else error from None
+        return reply
 
     async def time_out(self, status: CellStatus = "timeout") -> None:
         with contextlib.suppress(MachineLostError):  # the cell itself reports that

@@ -41,6 +41,7 @@ class AgentsConfig(Section):
     cell_timeout_s: Amount = 300
     memory_mb: Positive = 2048
     scratch_mb: Positive = 1024
+    saved_files_mb: Count = 100
     max_model_calls_in_flight: Positive = 64
     max_output_chars: Positive = 8000
     read: list[Location] = []

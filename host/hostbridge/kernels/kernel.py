@@ -4,10 +4,11 @@ import asyncio
 import contextlib
 import json
 import signal
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hostbridge_protocol import framing, values
+from hostbridge_protocol import framing, keeping, packets, values
+from hostbridge_protocol.envelopes import Envelope
 from hostbridge_protocol.errors import HostError
 from hostbridge_protocol.text import clip, plain
 
@@ -38,6 +39,7 @@ class _Execution:
 
 class Kernel:
     def __init__(self, template: ForkTemplate, setup: dict[str, Any]) -> None:
+        self.holds_anything = False  # to save, as an agent's kernel says after each cell
         self.manager = KernelManager(template, setup)
         self._bridge: Bridge | None = None
         self._channels: dict[str, Channel] = {}
@@ -69,19 +71,22 @@ class Kernel:
         await self._until(self._bridge.attached)
 
     async def execute(self, code: str, outputs: Collector | None = None, *, silent: bool = False) -> Cell:
-        shell = self._channels["shell"]
-        self._execution = execution = _Execution(msg_id := shell.framer.new_id(), outputs or Collector())
-        try:
-            if self.alive:
-                request = {"code": code, "silent": silent, "allow_stdin": False, "stop_on_error": False}
-                shell.send("execute_request", json.dumps(request).encode(), msg_id=msg_id)
-                await execution.ended.wait()
-        finally:
-            self._execution = None
-            execution.ended.set()
-            if execution.patience:
-                execution.patience.cancel()
+        request = {"code": code, "silent": silent, "allow_stdin": False, "stop_on_error": False}
+        execution = await self._ask("execute_request", json.dumps(request).encode(), [], outputs or Collector())
+        self.holds_anything = bool((execution.reply or {}).get("holds_anything", True))
         return self._outcome(execution)
+
+    async def operate(self, request: Envelope) -> Envelope:
+        """Of an agent's kernel: an operation on its variables. `stop_cell` ends one too."""
+        execution = await self._ask(keeping.REQUEST, b"{}", [packets.encode(0, 0, *values.pack(request))], Collector())
+        if execution.reply is not None:
+            return execution.reply
+        if self.alive:
+            raise HostError("the kernel was interrupted before it could reply", "timeout")
+        cause = self.manager.provisioner.cause_of_death()
+        if execution.stopped_as:
+            cause = "an operation on them would not stop, so it was killed"
+        raise HostError(f"the kernel and its variables are gone: {cause}", "worker_lost")
 
     async def stop_cell(self, status: CellStatus) -> None:
         """Interrupt the running cell, and end the kernel if it will not stop."""
@@ -112,6 +117,22 @@ class Kernel:
                 channel.close()
             await provisioner.kill()
             await self.manager.cleanup_resources()
+
+    async def _ask(self, kind: str, content: bytes, buffers: Sequence[bytes], outputs: Collector) -> _Execution:
+        shell = self._channels["shell"]
+        self._execution = execution = _Execution(msg_id := shell.framer.new_id(), outputs)
+        if kind == keeping.REQUEST:
+            execution.began.set()
+        try:
+            if self.alive:
+                shell.send(kind, content, buffers, msg_id)
+                await execution.ended.wait()
+        finally:
+            self._execution = None
+            execution.ended.set()
+            if execution.patience:
+                execution.patience.cancel()
+        return execution
 
     async def _until(self, step: asyncio.Event) -> None:
         if self.alive:
@@ -148,6 +169,9 @@ class Kernel:
         if (execution := self._concerned(message)) and message.type == "execute_reply":
             execution.reply = values.loads(message.content)
             self._advance(execution)
+        elif execution and message.type == keeping.REPLY:
+            execution.reply = values.unpack(*packets.decode(message.buffers[0])[2:])
+            execution.ended.set()  # it has no outputs to wait for
 
     def _on_iopub(self, message: framing.Message) -> None:
         self._subscribed.set()  # the first message is the kernel's welcome

@@ -1,6 +1,7 @@
 """The `sandbox` runtime: a guest that lives as long as its agent."""
 
 from hostbridge_protocol import values
+from hostbridge_protocol.envelopes import Envelope
 from hostbridge_protocol.errors import HostError
 from hostbridge_protocol.text import clip
 
@@ -10,11 +11,13 @@ from ..sandbox.backend import Guest, GuestSpec, MachineLostError
 from ..sandbox.run.report import read_report
 from ..sandbox.run.service import Sandboxes
 from ..util.progress import show_step
-from .runtime import RuntimeSpec
+from .runtime import RuntimeLostError, RuntimeSpec
 
 
 class GuestRuntime:
     def __init__(self, sandboxes: Sandboxes, cell_timeout_s: float) -> None:
+        self.alive = True
+        self.holds_anything = False
         self._sandboxes = sandboxes
         self._cell_timeout_s = cell_timeout_s
         self._guest: Guest | None = None
@@ -36,12 +39,23 @@ class GuestRuntime:
         self._count += 1
         return await self._run({"mode": "cell", "code": code}, outputs)
 
+    async def operate(self, request: Envelope) -> Envelope:
+        assert self._guest and self._port
+        packed = values.pack({"mode": "operation", **request})
+        try:
+            return await self._guest.execute(packed, self._port, lambda name, text: None, last=False)
+        except HostError as loss:
+            self.alive = False
+            cause = "an operation on them would not stop, so it was killed" if self._stopped_as else loss
+            raise RuntimeLostError(f"the guest and its variables are gone: {cause}") from None
+
     async def time_out(self, status: CellStatus = "timeout") -> None:
         """A guest cannot be interrupted, only ended."""
         self._stopped_as = status
         await self.close()
 
     async def close(self) -> None:
+        self.alive = False
         if self._guest:
             await self._guest.close()
 
@@ -53,12 +67,14 @@ class GuestRuntime:
         except MachineLostError:
             raise
         except HostError as loss:
+            self.alive = False
             cell = Cell(outputs=outputs.finish(), lost_state=True)
             stopped = self._stopped_as or ("timeout" if loss.code == "timeout" else None)
             cause = "the cell would not stop, so it was killed" if stopped else loss
             cell.fail(stopped or "died", "GuestDied", f"the guest and its variables are gone: {cause}")
             return cell
         cell = Cell(outputs=outputs.finish())
+        self.holds_anything = bool(report.pop("holds_anything", True))
         result, error = read_report(report)
         if error:
             cell.fail("error", error.type or error.code, error.message, error.traceback or "")

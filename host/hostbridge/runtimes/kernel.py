@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from hostbridge_protocol.envelopes import Envelope
 from hostbridge_protocol.errors import HostError
 
 from ..broker.port import Port
@@ -15,7 +16,7 @@ from ..processes.confinement import Policy
 from ..processes.template import ForkTemplate
 from ..processes.watch import Watch
 from ..records.cells import Cell, CellStatus, Collector
-from .runtime import RuntimeSpec
+from .runtime import RuntimeLostError, RuntimeSpec
 
 _SPARES_AT_FIRST, _SPARES = 1, 6  # a session that has used one kernel is likely to fan out
 _SETTLE_S = 0.002  # the answer goes out first
@@ -80,9 +81,14 @@ class ConfinedKernels:
 
 class KernelRuntime:
     def __init__(self, kernels: ConfinedKernels) -> None:
+        self.holds_anything = False
         self._kernels = kernels
         self._kernel: Kernel | None = None
         self._exits = contextlib.ExitStack()
+
+    @property
+    def alive(self) -> bool:
+        return self._kernel is not None and self._kernel.alive
 
     async def start(self, port: Port, spec: RuntimeSpec) -> None:
         self._exits.enter_context(self._kernels.in_use())
@@ -96,6 +102,7 @@ class KernelRuntime:
     async def execute(self, code: str, outputs: Collector | None = None) -> Cell:
         assert self._kernel is not None
         cell = await self._kernel.execute(code, outputs)
+        self.holds_anything = self._kernel.holds_anything
         if _FILE_TOO_LARGE.search(cell.transcript()):
             limit = f"{self._kernels.policy.scratch_mb:,g} MB (agents.scratch_mb)"
             note = (
@@ -103,6 +110,13 @@ class KernelRuntime:
             )
             cell.outputs.append({"output_type": "stream", "name": "stderr", "text": note})
         return cell
+
+    async def operate(self, request: Envelope) -> Envelope:
+        assert self._kernel is not None
+        try:
+            return await self._kernel.operate(request)
+        except HostError as error:
+            raise error if self.alive else RuntimeLostError(str(error)) from None
 
     async def time_out(self, status: CellStatus = "timeout") -> None:
         if self._kernel:

@@ -2,7 +2,9 @@
 
 import os
 
+from hostbridge_protocol.envelopes import Envelope
 from hostbridge_protocol.environment import without_keys
+from hostbridge_protocol.errors import HostError
 
 from ..broker.port import Port
 from ..kernels.kernel import Kernel
@@ -12,8 +14,14 @@ from .runtime import RuntimeSpec
 
 
 class PersonRuntime:
+    holds_anything = False  # nothing of a person's is saved
+
     def __init__(self, template: ForkTemplate, folder: str, key_variables: list[str]) -> None:
         self._kernel = Kernel(template, {"env": without_keys(os.environ, key_variables), "cwd": folder})
+
+    @property
+    def alive(self) -> bool:
+        return self._kernel.alive
 
     async def start(self, port: Port, spec: RuntimeSpec) -> None:
         await self._kernel.launch()
@@ -21,6 +29,9 @@ class PersonRuntime:
 
     async def execute(self, code: str, outputs: Collector | None = None) -> Cell:
         return await self._kernel.execute(code, outputs)
+
+    async def operate(self, request: Envelope) -> Envelope:
+        raise HostError("the host does not touch the variables in a person's own kernel", "not_available")
 
     async def time_out(self, status: CellStatus = "timeout") -> None:
         await self._kernel.stop_cell(status)

@@ -2,20 +2,25 @@
 early and replaced when it is lost."""
 
 import asyncio
-from collections.abc import Callable
+import contextlib
+from collections.abc import AsyncIterator, Callable
+from typing import Any
 
-from hostbridge_protocol.envelopes import CellRef
-from hostbridge_protocol.errors import HostError, describe
+from hostbridge_protocol import envelopes
+from hostbridge_protocol.envelopes import CellRef, Envelope
+from hostbridge_protocol.errors import HostError, describe, raising
 
 from ..broker.broker import Broker
-from ..broker.port import Origin, OriginPort
+from ..broker.port import Origin
 from ..records.cells import Cell, CellStatus, Collector
 from ..records.events import CellEnded, CellStarted, Commit
 from ..util.clock import Clock
 from ..util.tasks import Tasks
-from .runtime import Runtime, RuntimeSpec
+from .port import RunnerPort, Serve
+from .runtime import Runtime, RuntimeLostError, RuntimeSpec
 
 _AFTER_FINISH_S = 5.0  # for `finally` blocks; a cell that has caught its own end may never stop
+_UNWIND_S = 1.0
 
 
 class CellRunner:
@@ -31,16 +36,40 @@ class CellRunner:
         commit: Commit | None = None,
     ) -> None:
         self.count = 0
+        self.unsaved = False  # the runtime may have changed since whoever saves it last cleared this
+        self.holds_anything = False  # variables or files, as far as its last cell knew
+        self.loss: str | None = None  # why a runtime went with no cell to report it; the next one will
         self._new_runtime = new_runtime
         self._broker = broker
-        self._port = OriginPort(broker)
+        self._port = RunnerPort(broker)
         self._spec = spec
         self._clock = clock or Clock()
         self._commit = commit
         self._tasks = Tasks()
         self._runtime: Runtime | None = None
         self._starting: asyncio.Task[Runtime] | None = None
+        self._turn = asyncio.Lock()
+        self._waiting = 0
+        self._work = Tasks()  # what the runtime is busy with, even if its caller has been cancelled
         self._running = False
+
+    @property
+    def alive(self) -> bool:
+        """Whether it has a runtime that has started, and that is not known to be lost."""
+        starting = self._starting
+        started = starting and starting.done() and not starting.cancelled() and not starting.exception()
+        return bool(started and self._runtime and self._runtime.alive)
+
+    @property
+    def wanted(self) -> bool:
+        """Whether a cell or an operation is waiting for the runtime."""
+        return self._waiting > 0
+
+    def rebind(self, broker: Broker, clock: Clock | None = None) -> None:
+        """Go on under another broker. The calls that the last one still has are for its owner to close."""
+        self._broker = self._port.broker = broker
+        self._clock.stop()
+        self._clock = clock or Clock()
 
     def start(self) -> bool:
         """Begin to start the runtime, without waiting. True if that is over already, for better or worse."""
@@ -58,27 +87,85 @@ class CellRunner:
             raise
 
     async def execute(self, code: str, timeout_s: float | None = None, call_id: str | None = None) -> Cell:
-        """Cancelling this leaves the cell running. `interrupt` or `close` ends it."""
-        runtime, events, owner = await self.ready(), self._broker.events, self._broker.caller.agent_id or ""
-        self.count = number = self.count + 1
-        self._port.origin = Origin(CellRef(call_id or str(number), code))
-        events.publish(CellStarted(owner, number, call_id, code, outputs := Collector()))
-        cell = Cell("interrupted")
+        """Cancelling this leaves the cell running. `interrupt`, `close` or the next use of the runtime ends it."""
+        async with self.reserved():
+            runtime, events, owner = await self.ready(), self._broker.events, self._broker.caller.agent_id or ""
+            self.count = number = self.count + 1
+            self._port.origin = Origin(CellRef(call_id or str(number), code))
+            events.publish(CellStarted(owner, number, call_id, code, outputs := Collector()))
+            cell, clock = Cell("interrupted"), self._clock
+            try:
+                if self._commit:
+                    await self._commit()
+                if self.loss:
+                    cell = Cell(lost_state=True)
+                    cell.fail("died", "RuntimeLost", f"this cell was not run. Before it, {self.loss}")
+                    self.loss = None
+                    return cell
+                self._running = self.unsaved = self.holds_anything = True
+                if timeout_s is not None:
+                    clock.start(timeout_s, self._time_out)
+                cell = await asyncio.shield(self._work.spawn(self._run(runtime, code, outputs)))
+                self.loss = None
+            finally:
+                clock.stop()
+                events.publish(CellEnded(owner, number, cell))
+                await self._tasks.wait()
+            if cell.lost_state:
+                await self.close()
+            return cell
+
+    @contextlib.asynccontextmanager
+    async def reserved(self, urgent: bool = True) -> AsyncIterator[bool]:
+        """Have the runtime to oneself. One who is not `urgent` makes nobody give way, and ends no cell that was left
+        running: it is told False, and may not go on."""
+        self._waiting += urgent
         try:
-            if self._commit:
-                await self._commit()
-            self._running = True
-            if timeout_s is not None:
-                self._clock.start(timeout_s, self._time_out)
-            cell = await runtime.execute(code, outputs)
+            await self._turn.acquire()
         finally:
-            self._running = False
-            self._clock.stop()
-            events.publish(CellEnded(owner, number, cell))
-            await self._tasks.wait()
-        if cell.lost_state:
+            self._waiting -= urgent
+        try:
+            if self._work and (urgent or not self._running):
+                await self.interrupt()
+                await self._work.wait()
+            if self.loss and self._runtime and not self._runtime.alive:
+                await self.close()
+            yield not self._running
+        finally:
+            self._turn.release()
+
+    async def operate(self, operation: str, timeout_s: float, serve: Serve | None = None, **arguments: Any) -> Any:
+        """While `reserved`: have the runtime do something that is no cell. Each of its steps may take `timeout_s`."""
+        runtime, clock = await self.ready(), Clock()
+
+        def wind() -> None:
+            clock.start(timeout_s, lambda: self._work.spawn(runtime.time_out()))
+
+        async def step(payload: Any) -> Any:
+            assert serve is not None
+            wind()
+            return await serve(payload)
+
+        async def work() -> Envelope:
+            try:
+                wind()
+                return await runtime.operate({"operation": operation, "arguments": arguments})
+            except RuntimeLostError as error:
+                self.loss = str(error)
+                raise
+            finally:
+                clock.stop()
+                await self._port.steps.wait()
+
+        self._port.origin, self._port.serve = Origin(), step if serve else None
+        try:
+            return raising(envelopes.outcome(await asyncio.shield(self._work.spawn(work()))))
+        except RuntimeLostError:
             await self.close()
-        return cell
+            raise
+        finally:
+            self._port.serve = None
+            await self._port.steps.wait()
 
     async def interrupt(self, status: CellStatus = "interrupted") -> None:
         """Stop the running cell, if there is one."""
@@ -94,9 +181,27 @@ class CellRunner:
         """End the runtime. A later cell would get a new one."""
         await self._tasks.close()
         runtime, self._runtime, self._starting = self._runtime, None, None
+        loss, self.unsaved, self.holds_anything = self.loss, False, False
         self._broker.cancel_all()
-        if runtime:
-            await runtime.close()
+        try:
+            if runtime:
+                await runtime.close()
+        finally:
+            if self._work:
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._work.wait(), _UNWIND_S)
+                await self._work.close()
+            self.loss = loss  # what it was busy with has just lost it too, which is no news
+
+    async def _run(self, runtime: Runtime, code: str, outputs: Collector) -> Cell:
+        try:
+            cell = await runtime.execute(code, outputs)
+        finally:
+            self._running = False
+        self.holds_anything = runtime.holds_anything
+        if cell.lost_state and cell.error:
+            self.loss = cell.error.message  # until the cell reaches its caller, who may have been cancelled
+        return cell
 
     def _time_out(self) -> None:
         self._tasks.spawn(self.interrupt("timeout"))

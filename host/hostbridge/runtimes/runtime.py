@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple, Protocol
 
+from hostbridge_protocol.envelopes import Envelope
+from hostbridge_protocol.errors import HostError
 from hostbridge_protocol.runs import RuntimeName
 
 from ..broker.port import Port
@@ -14,12 +16,28 @@ class RuntimeSpec(NamedTuple):
     image: str | None = None
 
 
+class RuntimeLostError(HostError):
+    """The runtime ended during an operation, or had ended before it."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, "worker_lost")
+
+
 class Runtime(Protocol):
+    holds_anything: bool  # to save, as its last cell said
+
+    @property
+    def alive(self) -> bool:
+        """False once it is known to have ended."""
+
     async def start(self, port: Port, spec: RuntimeSpec) -> None:
         """HostError if it cannot."""
 
     async def execute(self, code: str, outputs: Collector | None = None) -> Cell:
         """Outputs go to `outputs` as they come. After a cell with `lost_state`, it is only good for closing."""
+
+    async def operate(self, request: Envelope) -> Envelope:
+        """Pass a request to the runtime's `keeping.Variables`, and return the reply unchecked. `time_out` ends it."""
 
     async def time_out(self, status: CellStatus = "timeout") -> None:
         """End the running cell, by whatever it takes. It then has that status."""

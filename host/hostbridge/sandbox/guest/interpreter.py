@@ -15,6 +15,7 @@ from hostbridge_protocol import tracebacks, values
 from hostbridge_protocol.client import CellApi, Finished
 from hostbridge_protocol.client.requests import Transport
 from hostbridge_protocol.errors import HostError
+from hostbridge_protocol.keeping.variables import Variables
 from hostbridge_protocol.text import clip
 
 from .statements import StatementBuffer
@@ -30,6 +31,7 @@ class Interpreter:
         # As builtins, the API is there for imported modules too and stays out of the user's globals.
         vars(builtins).update(self._api.names)
         self._loop: asyncio.AbstractEventLoop | None = None
+        self._variables: Variables | None = None  # of an agent
         self._begin()
 
     def _begin(self) -> None:
@@ -40,8 +42,13 @@ class Interpreter:
         self._arriving = StatementBuffer()
 
     def execute(self, request: dict[str, Any]) -> values.Packed:
-        """`mode` is `program`, `part` (with more to come), `cell`, `setup` (of an image), `agent` or `rehearsal`."""
+        """`mode` is `program`, `part` (with more to come), `setup` (of an image) or `rehearsal`.
+
+        After `agent` it is `cell` or `operation`.
+        """
         mode = request["mode"]
+        if self._variables and mode == "operation":
+            return values.pack(self._variables.operate(request))
         if "inputs" in request:
             self._namespace["inputs"] = request.pop("inputs")
         try:
@@ -49,11 +56,12 @@ class Interpreter:
                 if mode == "agent":
                     self._api.skills.install(request["skills"])
                     _offer_display()
-                    self._api.take_context(request["context"], self._namespace)
+                    self._variables = Variables(self._api, self._namespace)
+                    self._variables.take_context(request["context"])
                 elif mode == "setup":
                     self._setup(request["code"])
                 elif mode == "cell":
-                    return values.pack({"result": self._cell(request["code"])})
+                    return self._pack({"result": self._cell(request["code"])})
                 else:
                     self._program(request["code"], complete=mode != "part")
             except (SystemExit, Finished) as stop:
@@ -61,9 +69,9 @@ class Interpreter:
                     raise
                 self._last = None
                 self._arriving.discard_the_rest()
-            return self._finish() if mode in ("program", "rehearsal") else values.pack({"result": None})
+            return self._finish() if mode in ("program", "rehearsal") else self._pack({"result": None})
         except BaseException as error:
-            return values.pack({"error": _report(error)})
+            return self._pack({"error": _report(error)})
         finally:
             if mode == "rehearsal":
                 self._begin()
@@ -73,6 +81,11 @@ class Interpreter:
                 self._namespace.clear()
                 gc.collect()
 
+    def _pack(self, report: dict[str, Any]) -> values.Packed:
+        if self._variables:
+            report["holds_anything"] = self._variables.holds_anything()
+        return values.pack(report)
+
     def _program(self, code: str, complete: bool) -> None:
         ready = self._arriving.take(code, complete)
         linecache.cache[_PROGRAM] = (0, None, self._arriving.lines, _PROGRAM)
@@ -81,6 +94,8 @@ class Interpreter:
 
     def _cell(self, code: str) -> str | None:
         self._cells += 1
+        if self._variables:
+            self._variables.note(code)
         try:
             value = self._run_source(code, f"<cell {self._cells}>")
         except BaseExceptionGroup as group:

@@ -41,6 +41,7 @@ _COMMON = """
     unicodedata unittest unittest.mock urllib.parse uuid warnings wave weakref xml.dom.expatbuilder
     xml.dom.minidom xml.etree.ElementTree xml.sax.saxutils zipfile zlib zoneinfo zoneinfo._common tzdata
     tzdata.zoneinfo importlib.resources._adapters importlib.readers _pylong _colorize
+    hostbridge_protocol.keeping.pickling
 """
 
 

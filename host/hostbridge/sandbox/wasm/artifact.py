@@ -37,7 +37,7 @@ def locate(cache: Path, packages: Sequence[str]) -> Path:
     inputs += [path for folder in SOURCES.values() for path in files_below(folder) if path.parent.name not in LEFT_OUT]
     for path in inputs:
         digest.update(path.name.encode() + hashlib.sha256(path.read_bytes()).digest())
-    for tool in ("componentize_py", "wasmtime", "tzdata"):
+    for tool in ("componentize_py", "wasmtime", "tzdata", "cloudpickle"):
         digest.update(_installed_as(tool).encode())
     if packages:
         from .packages import is_machine_code, package_files

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import cloudpickle
 import componentize_py
 import tzdata
 from wasmtime.component import Component
@@ -87,7 +88,8 @@ def _add_packages(plain: Machine, staged: Path, packages: Sequence[str]) -> None
 
 
 def _lay_out(app: Path) -> None:
-    for name, source in {**artifact.SOURCES, "tzdata": Path(tzdata.__path__[0])}.items():
+    libraries = {library.__name__: Path(library.__path__[0]) for library in (cloudpickle, tzdata)}
+    for name, source in (artifact.SOURCES | libraries).items():
         shutil.copytree(
             source,
             app / name,

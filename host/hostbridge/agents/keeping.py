@@ -1,0 +1,225 @@
+"""An agent's variables and files, as the host reaches them: it gives, gets, saves and loads them unread."""
+
+import asyncio
+import contextlib
+import weakref
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+from pydantic import ValidationError
+
+from hostbridge_protocol import contexts
+from hostbridge_protocol.data import trees
+from hostbridge_protocol.data.writing import Writer
+from hostbridge_protocol.errors import HostError
+
+from ..broker.signatures import explain
+from ..config import MB, AgentsConfig
+from ..processes.confinement import Policy
+from ..records.agents import ContextRef
+from ..runtimes.authority import Authority
+from ..runtimes.runner import CellRunner
+from ..store.contexts import Contexts
+from ..store.saves import Checked, Contents, Digest, Draft, Reasons, Save, Shelf
+from ..util.threads import in_thread, to_the_end
+from .agent import Agent
+
+_STALL_S = 30  # a save that has not been heard from for this long is stuck in some object's own code
+_RETRY_S = 0.05
+_NOT_KEPT = "FILES_NOT_KEPT.txt"
+
+
+class Loaded(NamedTuple):
+    names: list[str]
+    lost: dict[str, str]  # each variable or file, with the reason
+    after_cell: int
+
+
+class _Step(Checked):
+    pieces: dict[Digest, bytes]
+    dropped: list[Digest]
+
+
+class _Saved(Checked):
+    saved: Contents
+    pieces: dict[Digest, bytes]
+
+
+class _Restored(Checked):
+    names: list[str]
+    lost: Reasons
+    lost_files: Reasons
+
+
+class Keeper:
+    def __init__(self, config: AgentsConfig, policy: Policy, stored: Contexts, session_id: str) -> None:
+        self._config = config
+        self._policy = policy
+        self._contexts = stored
+        self._session_id = session_id
+        self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
+
+    async def give(self, agent: Agent, runner: CellRunner, variables: Mapping[str, ContextRef]) -> None:
+        """Copies become variables of those names: all of them, or none."""
+        assert agent.spec is not None
+        for name, reference in variables.items():
+            try:
+                self._contexts.check_fits(reference.handle, agent.spec.runtime)
+                self._contexts.lend(agent.id, reference.handle)
+            except HostError as error:
+                raise HostError(f"the agent cannot take `{name}`: {error}", error.code) from None
+        handles = {name: reference.handle for name, reference in variables.items()}
+        async with runner.reserved():
+            runner.unsaved = runner.holds_anything = True
+            await runner.operate("give", self._config.cell_timeout_s, handles=handles)
+
+    async def get(self, agent: Agent, runner: CellRunner, name: str) -> Any:
+        """A copy of one variable, as `contexts.sendable` makes it."""
+        async with runner.reserved():
+            reply = await runner.operate("get", self._config.cell_timeout_s, name=name)
+        if (found := contexts.marker(reply)) is None:
+            return reply
+        if not (found.handle.startswith("data-") and self._contexts.holds(agent.id, found.handle)):
+            raise HostError("the runtime's reply names a value that is not its own", "invalid_result")
+        return found.to_reply()
+
+    async def save(self, agent: Agent, runner: CellRunner, most_bytes: int) -> None:
+        """It gives way to whatever else wants the runtime, and then begins again. If it fails, the last save stays."""
+        while runner.unsaved and runner.alive and not await self._try_to_save(agent, runner, most_bytes):
+            await asyncio.sleep(_RETRY_S)
+
+    async def load(self, agent: Agent, runner: CellRunner) -> Loaded | None:
+        """Into a new runtime. None if there is no save. Telling the model what is gone is now up to the caller."""
+        shelf = self._shelf(agent)
+        async with runner.reserved(), self._lock(agent):
+            runner.loss = None
+            if (last := shelf.last()) is None:
+                return None
+            saved = last.contents
+            lost = saved.lost | _as_files(saved.left_out)
+            if wider := self._authority(agent).beyond(Authority(**last.authority)):
+                why = f"a runtime with less authority saved it: {wider}"
+                return Loaded([], lost | _all_of(saved, why), last.after_cell)
+
+            async def serve(payload: Any) -> bytes:
+                if payload["piece"] not in needed:
+                    raise HostError("the save has no such piece", "not_found")
+                return await in_thread(partial(shelf.piece, last, payload["piece"]))
+
+            needed, timeout_s = saved.pieces(), self._config.cell_timeout_s
+            try:
+                reply = await runner.operate("load", timeout_s, serve, saved=saved.model_dump(), pieces=last.inline)
+                with _checking():
+                    restored = _Restored.model_validate(reply)
+            except HostError as error:
+                if error.code == "start_failed":
+                    raise
+                await runner.close()  # it may hold any part of them
+                runner.loss = None
+                await runner.ready()
+                return Loaded([], lost | _all_of(saved, f"the save could not be loaded: {error}"), last.after_cell)
+        names = [name for name in saved.variables if name in set(restored.names)]
+        return Loaded(names, lost | restored.lost | _as_files(restored.lost_files), last.after_cell)
+
+    async def files(self, agent: Agent) -> Any:
+        """A reply that `contexts.received` turns into a list of Paths. A last file names any that were left out."""
+        shelf = self._shelf(agent)
+
+        def read(last: Save) -> dict[str, list[bytes]]:
+            files = last.contents.files.items()
+            return {name: [shelf.piece(last, digest) for digest in file.pieces] for name, file in sorted(files)}
+
+        async with self._lock(agent):
+            if (last := shelf.last()) is None or not (last.contents.files or last.contents.left_out):
+                return []
+            found = await in_thread(partial(read, last))
+        if left_out := last.contents.left_out:
+            found[_NOT_KEPT] = ["".join(f"{name}: {why}\n" for name, why in left_out.items()).encode(errors="replace")]
+        writer = Writer(None, "its files", up=True)
+        writer.tree, description = trees.encode(found), f"{len(found):,} files"
+        upload = None
+        for chunk in writer.chunks():
+            upload = await self._contexts.take("data", bytes(chunk), description, more=True, upload=upload)
+        handle = await self._contexts.take("data", b"", description, upload=upload, sender=agent.id)
+        return contexts.Marker(handle, description).to_reply()
+
+    async def adopt(self, agent: Agent, session_id: str, agent_id: str) -> None:
+        """The last save of another session's agent becomes this one's own."""
+        async with self._lock(agent):
+            await to_the_end(partial(self._shelf(agent).copy_from, Shelf(session_id, agent_id)))
+
+    async def _try_to_save(self, agent: Agent, runner: CellRunner, most_bytes: int) -> bool:
+        """False if it gave way."""
+        shelf, most_file_bytes = self._shelf(agent), self._config.saved_files_mb * MB
+
+        async def serve(payload: Any) -> bool:
+            if runner.wanted:
+                return False
+            try:
+                with _checking():
+                    step = _Step.model_validate(payload)
+                if any(changes := draft.take(step.pieces, step.dropped)):
+                    await to_the_end(partial(shelf.write, *changes))
+            except HostError as error:
+                failures.append(error)
+            return not (runner.wanted or failures)
+
+        failures: list[HostError] = []
+        async with contextlib.AsyncExitStack() as outer, contextlib.AsyncExitStack() as reservation:
+            if not (await reservation.enter_async_context(runner.reserved(urgent=False)) and runner.alive):
+                return True
+            await outer.enter_async_context(self._lock(agent))
+            last, after_cell = shelf.last(), runner.count
+            draft, report = Draft(last, most_bytes + most_file_bytes), _Saved(saved=Contents(), pieces={})
+            if not runner.unsaved or not (runner.holds_anything or last or getattr(agent, "converses", False)):
+                return True
+
+            async def sweep() -> None:
+                if shelf.has_pieces():
+                    await to_the_end(partial(shelf.sweep, last))
+
+            outer.push_async_callback(sweep)
+            if runner.holds_anything:
+                stall_s = min(_STALL_S, self._config.cell_timeout_s)
+                limits = {"most_bytes": most_bytes, "most_file_bytes": most_file_bytes}
+                reply = await runner.operate("save", stall_s, serve, known=list(draft.known), **limits)
+                if failures:
+                    raise failures[0]
+                if reply is None:
+                    return False
+                with _checking():
+                    report = _Saved.model_validate(reply)
+            shelf.write(*draft.take(report.pieces))
+            shelf.commit(save := draft.finish(report.saved, self._authority(agent)._asdict(), after_cell))
+            last, runner.unsaved = save, False
+        return True
+
+    def _shelf(self, agent: Agent) -> Shelf:
+        return Shelf(self._session_id, agent.id)
+
+    def _lock(self, agent: Agent) -> asyncio.Lock:
+        """Of its shelf. Whoever needs the runtime too reserves that first."""
+        return self._locks.setdefault(agent.id, asyncio.Lock())
+
+    def _authority(self, agent: Agent) -> Authority:
+        spec, policy = agent.spec, self._policy
+        assert spec is not None
+        reach = policy.read, policy.write, policy.hidden, policy.network
+        return Authority(spec.runtime, self._config.grants, spec.ceiling, *reach)
+
+
+def _as_files(reasons: dict[str, str]) -> dict[str, str]:
+    return {f"the file {name}": why for name, why in reasons.items()}
+
+
+def _all_of(saved: Contents, why: str) -> dict[str, str]:
+    return dict.fromkeys([*saved.variables, *["the files in the working folder"] * bool(saved.files)], why)
+
+
+@contextlib.contextmanager
+def _checking() -> Iterator[None]:
+    try:
+        yield
+    except ValidationError as error:
+        raise HostError(f"the runtime's report is malformed: {explain(error.errors())}", "protocol_error") from None

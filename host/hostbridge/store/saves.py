@@ -1,0 +1,187 @@
+"""Each agent's last save of its variables and files. The host keeps the bytes, and never unpickles them.
+
+`saves/AGENT.save` is one packet with the list of what was saved and the small pieces. The large pieces are files in
+`saves/AGENT/`, named by their hashes. A save becomes the last one when that packet is renamed into place.
+"""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+from hostbridge_protocol import packets, values
+from hostbridge_protocol.errors import HostError
+from hostbridge_protocol.keeping import MOST_FILES, MOST_VARIABLES
+from hostbridge_protocol.text import one_line
+
+from ..util import paths
+from . import locks
+
+_INLINE_BYTES = 1 << 18
+_BLOCK = 4096  # what even the smallest file takes
+
+
+def _relative(name: str) -> str:
+    if not name.isprintable() or "\\" in name or {"", ".", ".."} & set(name.split("/")):
+        raise ValueError("not a plain relative path")
+    return name
+
+
+Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
+Line = Annotated[str, AfterValidator(lambda text: one_line(text, 400))]
+Reasons = Annotated[dict[Line, Line], Field(max_length=2 * MOST_VARIABLES)]
+_FileName = Annotated[str, Field(max_length=4096), AfterValidator(_relative)]
+
+
+class Checked(BaseModel):
+    """What a runtime reports, which may be anything."""
+
+    model_config = ConfigDict(frozen=True, strict=True, defer_build=True)
+
+
+class SavedFile(Checked):
+    pieces: list[Digest]
+    executable: bool
+
+
+class Contents(Checked):
+    variables: Annotated[dict[str, list[Digest]], Field(max_length=MOST_VARIABLES + 1)] = {}  # in the order of loading
+    lost: Reasons = {}
+    files: Annotated[dict[_FileName, SavedFile], Field(max_length=MOST_FILES)] = {}
+    folders: Annotated[list[_FileName], Field(max_length=MOST_FILES)] = []
+    left_out: Reasons = {}
+    state: dict[str, Any] = {}  # the runtime's own notes
+
+    def pieces(self) -> set[str]:
+        lists = (*self.variables.values(), *(file.pieces for file in self.files.values()))
+        return {digest for digests in lists for digest in digests}
+
+
+class Save(NamedTuple):
+    contents: Contents
+    authority: dict[str, Any]  # of the runtime that wrote it
+    after_cell: int
+    inline: dict[str, bytes]
+
+
+class Shelf:
+    """The place of one agent's save. Its methods block."""
+
+    def __init__(self, session_id: str, agent_id: str) -> None:
+        self._names = "sessions", session_id, "saves"
+        self._folder = locks.session_folder(session_id) / "saves" / agent_id
+        self._file = self._folder.with_name(f"{agent_id}.save")
+
+    def last(self) -> Save | None:
+        try:
+            _, _, text, buffers = packets.decode(self._file.read_bytes())
+            data = values.unpack(text, buffers)
+            return Save(Contents.model_validate(data.pop("contents")), **data)
+        except (FileNotFoundError, HostError, ValueError):  # a power cut can leave it torn
+            return None
+        except OSError as error:
+            raise HostError(f"cannot read the saved variables: {error.strerror}", "store_failed") from None
+
+    def piece(self, save: Save, digest: str) -> bytes:
+        with _explained("read the saved variables"):
+            return save.inline.get(digest) or (self._folder / digest).read_bytes()
+
+    def write(self, pieces: dict[str, bytes], dropped: Iterable[str] = ()) -> None:
+        with _explained("save the variables"):
+            for digest in dropped:
+                (self._folder / digest).unlink(missing_ok=True)
+            if pieces:
+                paths.private_folder(*self._names, self._folder.name)
+            for digest, data in pieces.items():
+                (self._folder / digest).unlink(missing_ok=True)  # it may be a link to another session's
+                (self._folder / digest).write_bytes(data)
+
+    def commit(self, save: Save) -> None:
+        packet = packets.encode(0, 0, *values.pack(save._asdict() | {"contents": save.contents.model_dump()}))
+        with _explained("save the variables"):
+            draft = self._file.with_suffix(".draft")
+            try:
+                draft.write_bytes(packet)
+            except FileNotFoundError:
+                paths.private_folder(*self._names)
+                draft.write_bytes(packet)
+            draft.replace(self._file)
+
+    def has_pieces(self) -> bool:
+        return self._folder.exists()
+
+    def sweep(self, last: Save | None) -> None:
+        """Free the pieces of earlier saves, and of those that were cut short."""
+        with contextlib.suppress(OSError):
+            for name in set(os.listdir(self._folder)) - (last.contents.pieces() if last else set()):
+                (self._folder / name).unlink()
+            self._folder.rmdir()
+
+    def copy_from(self, other: "Shelf") -> None:
+        if (save := other.last()) is None:
+            return
+        with _explained("copy the saved variables"):
+            for digest in save.contents.pieces() - save.inline.keys():
+                paths.private_folder(*self._names, self._folder.name)
+                with contextlib.suppress(FileNotFoundError):  # then only what needs that piece is lost
+                    _link_or_copy(other._folder / digest, self._folder / digest)
+        self.commit(save)
+        self.sweep(save)
+
+
+class Draft:
+    """The pieces of a save that is under way. It takes no more than `room` of new ones."""
+
+    def __init__(self, last: Save | None, room: int) -> None:
+        self.known = last.contents.pieces() if last else set()
+        self._inline = dict(last.inline) if last else {}
+        self._inline_bytes = sum(map(len, self._inline.values()))
+        self._new: dict[str, int] = {}
+        self._room = room + 2 * _BLOCK * (MOST_FILES + MOST_VARIABLES)
+
+    def take(self, pieces: dict[str, bytes], dropped: Iterable[str] = ()) -> tuple[dict[str, bytes], list[str]]:
+        """Returns the arguments of `Shelf.write`."""
+        gone = [digest for digest in set(dropped) if digest in self._new]
+        for digest in gone:
+            self._room += self._new.pop(digest)
+            self._inline_bytes -= len(self._inline.pop(digest, b""))
+        large = {}
+        for digest, data in pieces.items():
+            if digest in self.known or digest in self._new:
+                continue
+            self._new[digest] = size = len(data) + _BLOCK
+            self._room -= size
+            if self._room < 0:
+                raise HostError("the runtime sent more than a save may hold", "too_large")
+            if self._inline_bytes + len(data) <= _INLINE_BYTES:
+                self._inline[digest] = data
+                self._inline_bytes += len(data)
+            else:
+                large[digest] = data
+        return large, gone
+
+    def finish(self, contents: Contents, authority: dict[str, Any], after_cell: int) -> Save:
+        needed = contents.pieces()
+        if needed - self.known - self._new.keys():
+            raise HostError("the runtime's save lacks some of its pieces", "protocol_error")
+        return Save(contents, authority, after_cell, {key: data for key, data in self._inline.items() if key in needed})
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
+    target.unlink(missing_ok=True)
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
+
+
+@contextlib.contextmanager
+def _explained(what: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise HostError(f"cannot {what}: {error.strerror}", "store_failed") from None
