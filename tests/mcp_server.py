@@ -11,7 +11,7 @@ from mcp.server.auth.settings import AuthSettings, ClientRegistrationOptions
 from mcp.server.mcpserver import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 from mcp.shared.auth import OAuthToken
-from mcp.types import ToolAnnotations
+from mcp.types import CallToolResult, ImageContent, ToolAnnotations
 
 STATIC_TOKEN = "static-token-0123456789"
 
@@ -82,6 +82,11 @@ def main(mode, port=0):
             "token": token.token if token else os.environ["SERVICE_TOKEN"],
             "key": os.environ.get("OPENAI_API_KEY", ""),
         }
+
+    @server.tool()
+    def chart(png: str) -> CallToolResult:
+        image = ImageContent(type="image", data=png, mime_type="image/png")
+        return CallToolResult(content=[image], structured_content={"points": 3})
 
     @server.tool()
     def refuse() -> str:

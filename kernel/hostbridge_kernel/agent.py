@@ -10,7 +10,7 @@ from hostbridge_protocol import keeping, packets, tracebacks, values
 from hostbridge_protocol.client import CellApi, Finished
 from hostbridge_protocol.keeping.variables import Variables
 
-from . import shell_commands
+from . import figures, shell_commands
 
 
 def adapt(shell: Any, api: CellApi) -> None:
@@ -24,6 +24,7 @@ def adapt(shell: Any, api: CellApi) -> None:
     shell.events.register("post_run_cell", after_cell)
     shell.set_custom_exc((BaseException,), _show_own_frames)
     shell_commands.install(shell)
+    figures.install(shell)
     _allow_nested_loops()
     report = threading.excepthook
     threading.excepthook = lambda hook: None if hook.exc_type is Finished else report(hook)

@@ -13,14 +13,14 @@ from ..config import AgentsConfig
 from ..models.base import OnText
 from ..models.plain import Misfit, fitting
 from ..records.events import Activity, Answered, Events, MessageAdded, Wrote
-from ..records.messages import TOOL_NAME, Message, Prompt, Reply, Text, ToolCall
+from ..records.messages import TOOL_NAME, Message, Part, Prompt, Reply, Text, ToolCall
 from ..records.rows import CellRow
 from ..runtimes.runner import CellRunner
 from . import verdict
 from .briefing import Briefing
 from .code import assigned_names, code_of, message_text
 from .prompting import Prompts
-from .screen import screen
+from .screen import pictures, screen
 
 _SHOWN_CHARS = 400
 _SHORTEST_TRANSCRIPT = 1000
@@ -321,7 +321,7 @@ class Conversation:
         for at, (call, code) in enumerate(zip(calls, codes, strict=True)):
             rest = [later for later in codes[at:] if later]
             held = held or (at > 0 and verdict.rests_on_a_guess(rest, fenced, shown, failed))
-            ran = False
+            ran, images = False, []
             if self.finished or held or code is None:
                 text = notice("skipped" if self.finished else "held" if held else "bad_call")
             elif self.briefing.context_bytes is not None and verdict.replaces_the_data(code):
@@ -332,7 +332,7 @@ class Conversation:
                 self._sources.append(code)
                 cell = await self._runner.execute(code, limits.cell_timeout_s, call.id)
                 self._sight.note(code, cell.outputs)
-                output = screen(cell, limits.max_output_chars)
+                output, images = screen(cell, limits.max_output_chars), pictures(cell)
                 shown, failed = shown or bool(output), failed or cell.status != "ok"
                 timeout_s = cell.status == "timeout" and not self.finished and f"{limits.cell_timeout_s:g}"
                 text = notice("output", output=output, fenced=fenced, finished=self.finished, timeout_s=timeout_s)
@@ -340,7 +340,8 @@ class Conversation:
                     text += f"\n{self._loss_notice('')}"
             if self._dropped_blocks and call is calls[-1] and not self.finished:
                 text += f"\n{notice('made_up')}"
-            self._add(Message("tool", text, call_id=call.id, fenced=fenced, final=self.finished, ran=ran))
+            parts: list[Part] = [Text(text), *images]
+            self._add(Message("tool", parts=parts, call_id=call.id, fenced=fenced, final=self.finished, ran=ran))
         self._dropped_blocks = False
 
     def _loss_notice(self, cause: str) -> str:

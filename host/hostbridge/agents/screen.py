@@ -1,11 +1,18 @@
-"""A cell's outputs as a person would see them, in text."""
+"""A cell's outputs as a person would see them: its text, and its pictures."""
 
+import base64
+import collections
 import re
 
+from hostbridge_protocol.pictures import LONGEST_SIDE, MOST_BYTES, TYPES, is_whole, media_type
 from hostbridge_protocol.text import clip, plain
 from hostbridge_protocol.views.agents import output_text
 
 from ..records.cells import Cell, Output
+from ..records.messages import Image
+from ..records.pixels import dimensions
+
+MOST_PICTURES = 8
 
 # These objects' plain text is only the name of their class.
 _RICH_TEXT = ("text/markdown", "text/latex", "text/html", "application/json")
@@ -22,7 +29,45 @@ def screen(cell: Cell, limit: int) -> str:
         text = re.sub(r"\r+(?=\n|\Z)", "", _OVERWRITTEN.sub("", text))
     if cell.error and not any(output["output_type"] == "error" for output in cell.outputs):
         text += f"\n{cell.error.type}: {cell.error.message}"
-    return clip(plain(text).rstrip().lstrip("\n"), limit)
+    notes = (f"\n[Images that you are not shown: {count:,} {why}.]" for why, count in _sorted(cell)[1].items())
+    return (clip(plain(text).rstrip().lstrip("\n"), limit) + "".join(notes)).lstrip("\n")
+
+
+def pictures(cell: Cell) -> list[Image]:
+    """Those that a model is sent. `screen` tells it of the others."""
+    return _sorted(cell)[0]
+
+
+def _sorted(cell: Cell) -> tuple[list[Image], collections.Counter[str]]:
+    """The images to send, and how many are left out for each reason."""
+    images: list[Image] = []
+    left_out: collections.Counter[str] = collections.Counter()
+    for bundle in (output["data"] for output in cell.outputs if "data" in output):
+        if (text := next((bundle[kind] for kind in TYPES if kind in bundle), None)) is None:
+            if "image/svg+xml" in bundle:
+                left_out["in SVG; display a PNG instead"] += 1
+        elif len(images) >= MOST_PICTURES:
+            left_out[f"past the first {MOST_PICTURES} of this cell"] += 1
+        elif isinstance(image := _checked(text), str):
+            left_out[image] += 1
+        elif image not in images:
+            images.append(image)
+    return images, left_out
+
+
+def _checked(text: object) -> Image | str:
+    """The image, or what is wrong with it. Only its headers are read."""
+    too_large = f"of more than {MOST_BYTES:,} bytes or {LONGEST_SIDE:,} pixels a side"
+    if isinstance(text, str) and len(text) > 2 * MOST_BYTES:
+        return too_large
+    try:
+        data = base64.b64decode(text) if isinstance(text, str) else b""
+    except ValueError:
+        data = b""
+    kind, size = media_type(data), dimensions(data)
+    if not (kind and size and min(size) and is_whole(data)):
+        return "cut short, or not PNG, JPEG, GIF or WebP"
+    return too_large if len(data) > MOST_BYTES or max(size) > LONGEST_SIDE else Image(kind, data)
 
 
 def _text(output: Output) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 from mcp import types
 
-from hostbridge_protocol import values
+from hostbridge_protocol import pictures, values
 from hostbridge_protocol.errors import HostError
 
 from ..agents.agent import Agent
@@ -157,7 +157,11 @@ class McpServers(Family):
         async def on_progress(progress: float, total: float | None, message: str | None) -> None:
             ctx.emit(progress=progress, total=total, message=server.scrub(message or f"{progress:g} of {total}"))
 
-        return await server.call(tool.name, payload, on_progress)
+        def on_image(data: bytes) -> None:
+            """The caller's runtime decodes it, scales it and displays it."""
+            ctx.emit(pictures.EVENT, data=data)
+
+        return await server.call(tool.name, payload, on_progress, on_image if ctx.caller.role == "agent" else None)
 
 
 async def _log_in(server: Connection, address: asyncio.Future[str]) -> None:

@@ -1,11 +1,12 @@
 """One MCP server, as the host's client sees it. Its credentials never leave this module's objects."""
 
 import asyncio
+import base64
 import contextlib
 import os
 import re
 import sys
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from typing import Any
 
 import httpx2
@@ -49,7 +50,11 @@ class Connection:
         return await asyncio.shield(self._client)
 
     async def call(
-        self, tool: str, arguments: dict[str, Any], on_progress: Callable[..., Coroutine[Any, Any, None]]
+        self,
+        tool: str,
+        arguments: dict[str, Any],
+        on_progress: Callable[..., Coroutine[Any, Any, None]],
+        on_image: Callable[[bytes], None] | None = None,
     ) -> Any:
         client = await self.client()
         try:
@@ -59,6 +64,9 @@ class Connection:
                 await self.close()
             raise HostError(self._explain(error), "handler_error", "ambiguous") from None
         texts = [part.text for part in result.content if isinstance(part, types.TextContent)]
+        if on_image:
+            for image in _images(result):
+                on_image(image)
         if result.is_error:
             raise HostError(self.scrub(f"the tool {tool} failed: {' '.join(texts)}"))
         if (value := result.structured_content) is not None:
@@ -143,6 +151,17 @@ class Connection:
             return f'the MCP server {self.name} needs a login: await host.mcp.begin_login(server="{self.name}")'
         text = describe(error).replace(self.config.url or "\0", "its URL")
         return redact(self.scrub(f"the MCP server {self.name} failed: {text}"))
+
+
+def _images(result: types.CallToolResult) -> Iterator[bytes]:
+    for part in result.content:
+        with contextlib.suppress(ValueError):
+            if isinstance(part, types.ImageContent):
+                yield base64.b64decode(part.data)
+            elif isinstance(resource := getattr(part, "resource", None), types.BlobResourceContents) and (
+                resource.mime_type or ""
+            ).startswith("image/"):
+                yield base64.b64decode(resource.blob)
 
 
 async def _all_tools(client: Client) -> AsyncIterator[types.Tool]:

@@ -1,17 +1,22 @@
 """The `sandbox` runtime: a guest that lives as long as its agent."""
 
-from hostbridge_protocol import values
+import contextlib
+
+from hostbridge_protocol import pictures, values
 from hostbridge_protocol.envelopes import Envelope
 from hostbridge_protocol.errors import HostError
 from hostbridge_protocol.text import clip
 
 from ..broker.port import Port
+from ..config import MB
 from ..records.cells import Cell, CellStatus, Collector
 from ..sandbox.backend import Guest, GuestSpec, MachineLostError
 from ..sandbox.run.report import read_report
 from ..sandbox.run.service import Sandboxes
 from ..util.progress import show_step
 from .runtime import RuntimeLostError, RuntimeSpec
+
+_IMAGE_BYTES = 32 << 20
 
 
 class GuestRuntime:
@@ -30,7 +35,8 @@ class GuestRuntime:
         await backend.prepare(show_step)
         image = self._sandboxes.images.find(spec.image) if spec.image else None
         self._guest, self._port = await backend.acquire(GuestSpec(image=image, cell_s=self._cell_timeout_s)), port
-        cell = await self._run({"mode": "agent", **spec._asdict()})
+        image_bytes = min(int(self._sandboxes.config.max_result_mb * MB) // 2, _IMAGE_BYTES)
+        cell = await self._run({"mode": "agent", "image_bytes": image_bytes, **spec._asdict()})
         if cell.error:
             problem = f"{cell.error.type}: {cell.error.message}"
             raise HostError(f"the guest could not take its context ({problem}); see sandbox.memory_mb", "start_failed")
@@ -73,6 +79,10 @@ class GuestRuntime:
             cause = "the cell would not stop, so it was killed" if stopped else loss
             cell.fail(stopped or "died", "GuestDied", f"the guest and its variables are gone: {cause}")
             return cell
+        with contextlib.suppress(TypeError, AttributeError):
+            for bundle in report.pop("displays", ()):
+                data = {kind: str(bundle.get(kind)) for kind in ("text/plain", *pictures.TYPES) if kind in bundle}
+                outputs.message("display_data", {"data": data}, sum(map(len, data.values())))
         cell = Cell(outputs=outputs.finish())
         self.holds_anything = bool(report.pop("holds_anything", True))
         result, error = read_report(report)

@@ -18,6 +18,7 @@ from hostbridge_protocol.errors import HostError
 from hostbridge_protocol.keeping.variables import Variables
 from hostbridge_protocol.text import clip
 
+from . import displays
 from .statements import StatementBuffer
 
 _FLAGS = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
@@ -55,7 +56,7 @@ class Interpreter:
             try:
                 if mode == "agent":
                     self._api.skills.install(request["skills"])
-                    _offer_display()
+                    displays.install(request["image_bytes"])
                     self._variables = Variables(self._api, self._namespace)
                     self._variables.take_context(request["context"])
                 elif mode == "setup":
@@ -84,6 +85,7 @@ class Interpreter:
     def _pack(self, report: dict[str, Any]) -> values.Packed:
         if self._variables:
             report["holds_anything"] = self._variables.holds_anything()
+            report["displays"] = displays.take()
         return values.pack(report)
 
     def _program(self, code: str, complete: bool) -> None:
@@ -102,7 +104,7 @@ class Interpreter:
             raise Finished if Finished.within(group) else group from None
         finally:
             self._api.restore_names(self._namespace, code)
-        return None if value is None else clip(repr(value), 1 << 20)
+        return None if value is None or displays.show_if_image(value) else clip(repr(value), 1 << 20)
 
     def _setup(self, code: str) -> None:
         try:
@@ -148,19 +150,6 @@ class Interpreter:
         except values.UnsendableError as error:
             report = {"code": "invalid_result", "type": "TypeError", "message": str(error), "traceback": ""}
             return values.pack({"error": report})
-
-
-def _offer_display() -> None:
-    """Skills and models that were written for a kernel use `display`. Here it prints the plain text."""
-
-    def display(*items: Any, raw: bool = False, **_: Any) -> None:
-        for item in items:
-            print(item.get("text/plain", "") if raw else repr(item))
-
-    package, module = types.ModuleType("IPython"), types.ModuleType("IPython.display")
-    vars(module)["display"] = vars(builtins)["display"] = display
-    vars(package).update(display=module, get_ipython=lambda: None)
-    sys.modules.update({"IPython": package, "IPython.display": module})
 
 
 def _report(error: BaseException) -> dict[str, str]:

@@ -11,6 +11,8 @@ from hostbridge_protocol import packets, values
 from hostbridge_protocol.client.requests import Pending, deliver
 from hostbridge_protocol.envelopes import Envelope
 
+from . import displays
+
 
 class GuestTransport:
     def __init__(self) -> None:
@@ -45,7 +47,8 @@ class GuestTransport:
         return inbox.popleft()
 
     def show(self, pending: Pending, event: Envelope) -> None:
-        """Nobody watches a guest, and it may not answer for a person."""
+        """Nobody watches a guest, and it may not answer for a person. An agent's model sees images."""
+        displays.show_event(event)
 
     def interrupted(self) -> bool:
         return False
