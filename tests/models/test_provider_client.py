@@ -2,12 +2,14 @@
 
 import json
 
+import genai_prices
 import pytest
 
 from hostbridge.models.base import ModelError
 from hostbridge.models.cleaning import clean_reply
+from hostbridge.models.prices import ListPrice
 from hostbridge.models.provider import ProviderModel
-from hostbridge.records.messages import Message, Prompt
+from hostbridge.records.messages import Message, Prompt, Reply
 from model_server import OLLAMA, Dialect, Limits, Refuse, Say
 
 ANTHROPIC, RESPONSES, CHAT = "anthropic:scripted", "openai:gpt-6-sol", "openai-chat:scripted"
@@ -66,6 +68,19 @@ async def test_a_reply_that_breaks_off_is_tried_again(attempt, name, fault, stre
     error = await attempt(name, Say("A reply of several pieces, which will not end.", **fault), streamed)
     assert outcome(error) == "again"
     assert error.billed == (streamed or "error" not in fault)
+
+
+@pytest.mark.parametrize(
+    "name", ["anthropic:claude-sonnet-4-5", "openai:gpt-4o", "google:gemini-2.5-pro", "perplexity:sonar"]
+)
+@pytest.mark.parametrize("inputs", [0, 10, 4096, 150_000, 200_001, 600_000])
+def test_a_kept_rate_gives_the_listed_price_in_every_tier(name, inputs):
+    provider, model = name.split(":")
+    counts = {"output_tokens": 700, "cache_read_tokens": inputs // 2, "cache_write_tokens": inputs // 5}
+    listed = genai_prices.calc_price(genai_prices.Usage(input_tokens=inputs, **counts), model, provider_id=provider)
+    assert ListPrice(model, provider).usd(Reply(Message("assistant"), inputs, **counts)) == pytest.approx(
+        float(listed.total_price)
+    )
 
 
 async def test_commentary_with_no_call_is_interim(attempt):

@@ -96,13 +96,13 @@ class ModelCalls:
             call = _Call(name, model, prompt, key, account, on_text, self._governor(name, model), charges)
             if self._ledger.caps_output:
                 call.window = await self._catalog.context_tokens(name)
-            async with contextlib.AsyncExitStack() as exits:
-                await exits.enter_async_context(self._ledger.working())
-                if most := settings.max_in_flight:
-                    await exits.enter_async_context(self._model_slots.setdefault(name, asyncio.Semaphore(most)))
-                if self._shares_a_prefix(call):
-                    call.on_begun = await exits.enter_async_context(self._prefixes.in_turn(name, call.prompt))
-                return await self._persist(call)
+            most = settings.max_in_flight
+            slot = self._model_slots.setdefault(name, asyncio.Semaphore(most)) if most else contextlib.nullcontext()
+            async with self._ledger.working(), slot:
+                if not self._shares_a_prefix(call):
+                    return await self._persist(call)
+                async with self._prefixes.in_turn(name, call.prompt) as call.on_begun:
+                    return await self._persist(call)
         except BaseException:
             self._replays.give_back(key)
             raise
@@ -281,6 +281,8 @@ class ModelCalls:
 
 
 def _with_defaults(prompt: Prompt, settings: NamedModel) -> Prompt:
+    if settings.temperature is None and settings.thinking is None and settings.max_output_tokens is None:
+        return prompt
     return replace(
         prompt,
         temperature=settings.temperature if prompt.temperature is None else prompt.temperature,

@@ -4,12 +4,11 @@ import hashlib
 import json
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache
 from typing import Any, TypeVar
 
 from hostbridge_protocol.text import without_surrogates
 
-from ..records.messages import Image, Message, Part, Prompt, Reply, ToolCall
+from ..records.messages import Image, Part, Prompt, Reply, Text, ToolCall
 from .reasoning import without_reasoning
 
 T = TypeVar("T")
@@ -28,6 +27,9 @@ def encodable(value: T) -> T:
 
 
 def clean_prompt(prompt: Prompt) -> Prompt:
+    parts = (part for message in prompt.messages for part in message.parts if not isinstance(part, Image))
+    if all(without_surrogates(text) is text for part in (*parts, [prompt.system]) for text in part):
+        return prompt
     messages = [replace(message, parts=tuple(map(_clean_part, message.parts))) for message in prompt.messages]
     return replace(prompt, system=encodable(prompt.system), messages=messages)
 
@@ -39,18 +41,21 @@ def _clean_part(part: Part) -> Part:
 def clean_reply(reply: Reply, prompt: Prompt) -> Reply:
     """Its text holds no reasoning, and each of its calls has an id that no other in the conversation has."""
 
-    @cache
-    def was_asked_for(tag: str) -> bool:
-        return tag in prompt.system or any(tag in one.text for one in prompt.messages if one.role == "user")
+    message, asked_for = reply.message, dict[str, bool]()
 
-    message = reply.message
-    said = without_reasoning(encodable(message.text), was_asked_for)
+    def was_asked_for(tag: str) -> bool:
+        if tag not in asked_for:
+            texts = prompt.system, *(one.text for one in prompt.messages if one.role == "user")
+            asked_for[tag] = any(tag in text for text in texts)
+        return asked_for[tag]
+
+    said = without_reasoning(without_surrogates(message.text), was_asked_for)
     calls = message.calls or ([ToolCall("", *said.call)] if said.call and prompt.with_tool else [])
-    calls = list(_distinct(calls, prompt))
+    parts = (*[Text(said.text)] * bool(said.text), *(_distinct(calls, prompt) if calls else ()))
     interim = (message.interim or said.interim) and not calls
-    return replace(
-        reply, message=replace(message, parts=Message(message.role, said.text, calls).parts, interim=interim)
-    )
+    if (parts, interim) == (message.parts, message.interim):
+        return reply
+    return replace(reply, message=replace(message, parts=parts, interim=interim))
 
 
 def _distinct(calls: list[ToolCall], prompt: Prompt) -> Iterator[ToolCall]:

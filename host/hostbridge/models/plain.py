@@ -36,7 +36,8 @@ def image(data: bytes) -> Image:
 
 def prompts(common: Prompt, texts: Sequence[str], images: Sequence[Image]) -> Callable[[int], Prompt]:
     """Each prompt by its position, with what it shares with the others set apart."""
-    common, many = replace(common, needs_images=bool(images)), len(texts) > 1
+    options: dict[str, Any] = {**vars(common), "needs_images": bool(images)}
+    many = len(texts) > 1
     before = len(common.system) + prefixes.SHORTEST * len(images)
     lengths = prefixes.common_lengths(texts, before) if many else [0]
 
@@ -44,8 +45,8 @@ def prompts(common: Prompt, texts: Sequence[str], images: Sequence[Image]) -> Ca
         text, end = texts[at], lengths[at]
         message = Message("user", text[end:], parts=[*images, *[Text(text[:end])] * bool(end)])
         if not many or before + end < prefixes.SHORTEST:
-            return replace(common, messages=[message])
-        return replace(common, messages=[message], cache="prefix", shared_parts=len(images) + bool(end))
+            return Prompt(**{**options, "messages": [message]})
+        return Prompt(**{**options, "messages": [message], "cache": "prefix", "shared_parts": len(images) + bool(end)})
 
     return prompt
 

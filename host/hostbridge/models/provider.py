@@ -5,7 +5,6 @@ import re
 import warnings
 from typing import Any
 
-import genai_prices
 from pydantic_ai import messages
 from pydantic_ai.direct import model_request, model_request_stream
 from pydantic_ai.models import ModelRequestParameters, infer_model
@@ -14,7 +13,7 @@ from pydantic_ai.settings import ModelSettings
 from pydantic_ai.tools import ToolDefinition
 
 from ..config import NamedModel
-from ..records.messages import TOOL_NAME, Message, Prompt, Reply
+from ..records.messages import TOOL_NAME, Prompt, Reply
 from . import progress
 from .base import TOOL_DESCRIPTION, TOOL_SCHEMA, ModelError, OnText
 from .compatible import ChatRepairs, listed_context_tokens
@@ -22,6 +21,7 @@ from .drafts import Arguments, Thought
 from .endpoints import Endpoint
 from .failures import about_images, explain
 from .history import Form, history
+from .prices import ListPrice
 from .responses import counts_of, reply_of
 
 _TOOLS = [ToolDefinition(name=TOOL_NAME, description=TOOL_DESCRIPTION, parameters_json_schema=TOOL_SCHEMA)]
@@ -48,9 +48,12 @@ class ProviderModel:
         self.takes_images = model.profile.get("supports_image_input", True)
         self.extra_image_tokens = _DEAR_IMAGE_TOKENS if "gpt-4o-mini" in model.model_name else 0
         self.context_tokens = model.context_window
-        self._priced = True
-        self._priced = self.cost(Reply(Message("assistant", ""), 1, 1)) is not None
-        self.caches = self._takes_markers or self._priced  # a hosted model's provider does, with or without markers
+        self._price = ListPrice(model.model_name, model.system)
+        self.caches = self._takes_markers or self._price.is_known  # a hosted model does, with or without markers
+        # The SDK's own retries would be hidden from the ledger. As a setting, this copies the client for each request.
+        self._settings = ModelSettings(max_retries=0)
+        if isinstance(getattr(client := getattr(model, "client", None), "max_retries", None), int):
+            client.max_retries, self._settings = 0, ModelSettings()  # type: ignore[union-attr]
         self._exits = contextlib.AsyncExitStack()
         self._entered = False
 
@@ -79,7 +82,7 @@ class ProviderModel:
         if not self._entered:
             self._entered = True
             await self._exits.enter_async_context(self._model)
-        settings = ModelSettings(max_retries=0)  # the SDK's own would be hidden from the ledger
+        settings = self._settings.copy()
         for key in ("max_tokens", "temperature", "thinking"):
             if (value := getattr(prompt, key)) is not None:
                 settings[key] = value
@@ -131,20 +134,7 @@ class ProviderModel:
         return await listed_context_tokens(self._model) if self._repairs else None
 
     def cost(self, reply: Reply) -> float | None:
-        if not self._priced:
-            return None
-        usage = genai_prices.Usage(
-            input_tokens=reply.input_tokens,
-            output_tokens=reply.output_tokens,
-            cache_read_tokens=reply.cache_read_tokens,
-            cache_write_tokens=reply.cache_write_tokens,
-        )
-        try:
-            return float(
-                genai_prices.calc_price(usage, self._model.model_name, provider_id=self._model.system).total_price
-            )
-        except (LookupError, ValueError):
-            return None
+        return self._price.usd(reply)
 
     async def close(self) -> None:
         await self._exits.aclose()

@@ -42,6 +42,10 @@ class ToolCall(NamedTuple):
 Part = Text | Image | ToolCall
 
 
+def _bytes_in(text: str) -> int:
+    return len(text if text.isascii() else text.encode(errors="backslashreplace"))
+
+
 @dataclass(frozen=True, init=False)
 class Message:
     """`tool` answers the call `call_id`. With `fenced`, calls and their answers travel as ordinary text.
@@ -80,7 +84,7 @@ class Message:
 
     @property
     def text(self) -> str:
-        return "".join(part.text for part in self.parts if isinstance(part, Text))
+        return "".join([part.text for part in self.parts if isinstance(part, Text)])
 
     @property
     def calls(self) -> list[ToolCall]:
@@ -92,24 +96,28 @@ class Message:
 
     def size(self) -> int:
         """A bound on its tokens: no tokenizer makes more than one of a byte. With room for the markup around it."""
-        texts = (self.text, *(call.arguments for call in self.calls))
-        return sum(len(text.encode(errors="backslashreplace")) + 8 for text in texts) + sum(
-            map(Image.size, self.images)
-        )
+        size = 8
+        for part in self.parts:
+            if isinstance(part, Text):
+                size += _bytes_in(part.text)
+            else:
+                size += part.size() if isinstance(part, Image) else _bytes_in(part.arguments) + 8
+        return size
 
     def to_dict(self, apart: bool = False) -> dict[str, Any]:
         """`text` is the whole text. With `apart`, `parts` takes its place where it has several."""
+        data: dict[str, Any] = {"role": self.role, "text": self.text}
         content = [part for part in self.parts if not isinstance(part, ToolCall)]
-        data: dict[str, Any] = {"role": self.role, "text": self.text, "calls": list(map(list, self.calls))}
-        if self.images or (apart and len(content) > 1):
+        if len(content) < len(self.parts):
+            data["calls"] = list(map(list, self.calls))
+        if (apart and len(content) > 1) or Image in map(type, content):
             data["parts"] = [
                 part.text if isinstance(part, Text) else [part.media_type, base64.b64encode(part.data).decode()]
                 for part in content
             ]
             if apart:
                 del data["text"]
-        data |= {key: value for key, value in vars(self).items() if key != "parts"}
-        return {key: value for key, value in data.items() if value or key == "text"}
+        return data | {key: value for key, value in vars(self).items() if value and key != "parts"}
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Self:
@@ -151,8 +159,7 @@ class Prompt:
 
     def size(self) -> int:
         """An upper bound on its tokens."""
-        fixed = len(self.system.encode(errors="backslashreplace")) + 16 + _TOOL_TOKENS * self.with_tool
-        return fixed + sum(message.size() for message in self.messages)
+        return _bytes_in(self.system) + 16 + _TOOL_TOKENS * self.with_tool + sum(map(Message.size, self.messages))
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,9 @@
 """What model calls have cost."""
 
+import operator
 from dataclasses import dataclass
+
+_SELDOM = {"cache_read_tokens", "cache_write_tokens", "replayed_calls", "replayed_usd"}
 
 
 @dataclass(frozen=True)
@@ -24,8 +27,10 @@ class Usage:
         return self.input_tokens + self.output_tokens + self.unconfirmed_tokens
 
     def __add__(self, other: "Usage") -> "Usage":
-        return Usage(*(ours + theirs for ours, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
+        total, ours = object.__new__(Usage), vars(self)  # a frozen dataclass's own __init__ takes three times as long
+        vars(total).update(zip(ours, map(operator.add, ours.values(), vars(other).values()), strict=True))
+        return total
 
     def to_dict(self) -> dict[str, float]:
         """What is cached or replayed is there only if there was any."""
-        return {key: value for key, value in vars(self).items() if value or not key.startswith(("cache_", "replayed_"))}
+        return {key: value for key, value in vars(self).items() if value or key not in _SELDOM}
