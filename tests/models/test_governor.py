@@ -119,7 +119,7 @@ def test_under_a_bucket_the_work_ends_near_the_floor_with_few_refusals(size, per
     assert refused < 0.25
 
 
-@pytest.mark.parametrize("says", ["seconds", "exactly"])
+@pytest.mark.parametrize("says", ["seconds", "exactly", "nothing"])
 @pytest.mark.parametrize(("size", "count"), [(50, 200), (10, 100)])
 def test_under_a_sliding_window_too(size, count, says):
     window = SlidingWindow(size, 60)

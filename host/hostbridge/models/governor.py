@@ -15,6 +15,7 @@ Place = tuple[int, int]  # lower goes first
 _FIRST_BURST = 4
 _DOUBT_S = 0.15  # a refusal comes quickly, so a request that has had none for this long counts as taken
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.25, 15
+_MINUTE_S = 60  # most limits are by the minute
 _LONGEST_HINT_S = 10  # of a wait that rests on headers alone
 _TAKEN_PER_SLOT = 14  # before one more may be in flight
 _TAKEN_TO_FORGET = 25  # with no refusal; from then on each one adds a slot
@@ -48,6 +49,8 @@ class Governor:
         self._room: int | None = None  # by the headers
         self._doubt_s = _DOUBT_S
         self._paused_until = self._next_at = 0.0
+        self._full_since = 0.0  # the first of the refusals in a row
+        self._by_the_minute = False  # the last pause was until a minute after that
         self._pause_s = 0.0  # of the last pause, while nothing has been taken since
         self._failing_since: float | None = None
         self._idle_since: float | None = None
@@ -108,15 +111,17 @@ class Governor:
         if ticket.round == self._round:
             self._round, self._why, self._room = self._round + 1, why, None
             self._failing_since = now if self._failing_since is None else self._failing_since
+            renewal_s = 0 if retry_after_s or why == "outage" else self._until_renewal_s(now)
+            self._by_the_minute = bool(renewal_s)
             self._pause_s = min(_LONGEST_PAUSE_S, max(_FIRST_PAUSE_S, self._pace.spacing_s, 1.5 * self._pause_s))
-            pause_s, self._first_burst = retry_after_s or self._pause_s, 1
+            pause_s, self._first_burst = retry_after_s or renewal_s or self._pause_s, 1
             others = self._in_flight - 1
             if why == "outage":
                 self._pace = Pace()
             elif self._limits_in_flight(others, retry_after_s):
                 self._window, self._since_growth, self._pace, pause_s = others, 0, Pace(), 0
             else:
-                self._pace.refused(now, pause_s)
+                self._pace.refused(now, pause_s, self._by_the_minute)
         self._paused_until = max(self._paused_until, now + (pause_s or retry_after_s))
         self.release(ticket)
         return pause_s
@@ -138,6 +143,14 @@ class Governor:
             if not turn.done():
                 turn.set_exception(error)
         self._serve()
+
+    def _until_renewal_s(self, now: float) -> float:
+        """A minute after it was full, a window that slides has all its room back. 0 if to try before that."""
+        if not self._pause_s:
+            self._full_since = now
+            return _MINUTE_S if self._by_the_minute and self._pace.took_a_whole_run else 0
+        rest_s = self._full_since + _MINUTE_S - now
+        return rest_s if _FIRST_PAUSE_S < rest_s < 1.5 * min(self._pause_s, _LONGEST_PAUSE_S) else 0
 
     def _limits_in_flight(self, others: int, retry_after_s: float) -> bool:
         """A limit on the number in flight shows as refusals in a row that name no time, and come at the same number."""

@@ -21,9 +21,12 @@ class Pace:
         self._start = _START
         self._cycles: list[tuple[int, float]] = []
         self._since: float | None = None
+        self._longest_run = 0
         self._saved = 0  # room that the last pause has probably made
 
-    def refused(self, now: float, pause_s: float) -> None:
+    def refused(self, now: float, pause_s: float, renews: bool) -> None:
+        """With `renews`, the pause lasts until all that was taken in one run can be taken again."""
+        self._longest_run = max(self._longest_run, self.taken)
         unused = self.likely_room * 3 // 4  # a window that slides gives its room back bit by bit
         if self._since is not None and self.taken > 0 and now > self._since:
             self._cycles.append((self.taken, now - self._since))
@@ -35,7 +38,7 @@ class Pace:
         if self.taken > 0 or self._since is None:
             self._since, self.taken = now, 0
         # A long pause saves up room for many, and spacing those out would only be slow.
-        saved = int((self._rate or 0) * pause_s)
+        saved = self._longest_run if renews else int((self._rate or 0) * pause_s)
         self._saved = saved if saved >= _ENOUGH else unused
 
     @property
@@ -45,6 +48,10 @@ class Pace:
     @property
     def likely_room(self) -> int:
         return max(0, self._saved - self.taken)
+
+    @property
+    def took_a_whole_run(self) -> bool:
+        return 0.8 * self._longest_run <= self.taken <= 1.25 * self._longest_run
 
     def idled(self, seconds: float) -> None:
         """Time with nothing to send says nothing of the rate."""
