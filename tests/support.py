@@ -97,3 +97,21 @@ def obedient(**options):
         return Code(re.split("\n\n(?:`context` is|The answer must fit)", prompt.messages[0].text)[0])
 
     return ScriptedModel(script, **options)
+
+
+def chatty(**options):
+    """A scripted model that runs the first paragraph of each message as code, and replies with what that showed."""
+
+    def script(prompt):
+        last = prompt.messages[-1]
+        if last.role == "tool":
+            return f"It showed: {last.text}"
+        code = last.text.partition("\n\n")[0]
+        return code.removeprefix("Say: ") if code.startswith("Say: ") else Code(code)
+
+    return ScriptedModel(script, **options)
+
+
+def told(model):
+    """All that a scripted model's last prompt held, but for its own words."""
+    return "\n".join(message.text for message in model.prompts[-1].messages if message.role != "assistant")

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from .errors import ForeignCode, HostError
 
 VERSION = 1
+HERE = "here-"  # begins the id of an agent's cell that runs in the person's kernel
 TARGET = "host.request"
 
 Envelope = dict[str, Any]

@@ -54,7 +54,12 @@ def clip(text: str, limit: int) -> str:
 
 def plain(text: str) -> str:
     """`text` without colour codes, and with control characters spelled out so no terminal obeys them."""
-    text = _ESCAPES.sub("", text).replace("\r\n", "\n")
+    return spelled_out(_ESCAPES.sub("", text))
+
+
+def spelled_out(text: str) -> str:
+    """As `plain`, with nothing left out: for text that someone is to approve."""
+    text = text.replace("\r\n", "\n")
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import threading
-from collections.abc import Callable
 from typing import Any
 
 from hostbridge_protocol import keeping, packets, tracebacks, values
@@ -11,6 +10,7 @@ from hostbridge_protocol.client import CellApi, Finished
 from hostbridge_protocol.keeping.variables import Variables
 
 from . import figures, shell_commands
+from .loops import aside
 
 
 def adapt(shell: Any, api: CellApi) -> None:
@@ -61,27 +61,9 @@ def _show_own_frames(shell: Any, kind: type[BaseException], error: BaseException
         shell._showtraceback(kind, error, lines)
 
 
-def _running_loop() -> asyncio.AbstractEventLoop | None:
-    try:
-        return asyncio.get_running_loop()
-    except RuntimeError:
-        return None
-
-
 def _allow_nested_loops() -> None:
     """Models write scripts, which start a loop. Here the kernel's is running already, so it steps aside."""
     run, run_until_complete = asyncio.run, asyncio.BaseEventLoop.run_until_complete
-
-    def aside(start: Callable[[], Any]) -> Any:
-        outer = _running_loop()
-        if outer is None:
-            return start()
-        asyncio._set_running_loop(None)
-        try:
-            return start()
-        finally:
-            asyncio.set_event_loop(outer)
-            asyncio._set_running_loop(outer)
 
     def nested_run(main: Any, **options: Any) -> Any:
         return aside(lambda: run(main, **options))

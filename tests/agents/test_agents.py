@@ -27,19 +27,16 @@ def open_tree(open_session):
 @pytest.mark.slow
 async def test_run_returns_at_admission_and_the_child_is_accepted_wherever_one_is_named(open_tree, runtime):
     session = await open_tree(runtime, grants=["slow.read"])
-    spawning = "child = await rlm('await host.slow.read(0.3); finish({\"n\": context})', context=2, name='kid')"
-    assert await value(session, f"{spawning}\nchild.name, child.status, child.model") == (
-        "kid",
-        "queued",
-        "scripted:model",
-    )
+    spawning = "child = await rlm('await host.slow.read(0.5); finish({\"n\": context})', context=2, name='kid')"
+    facts = await value(session, f"{spawning}\nchild.name, child.status, child.model")
+    assert facts in [("kid", status, "scripted:model") for status in ("queued", "running")]
+    assert (await failure(session, "await rlm.run('1', name='kid')"))[0] == "name_taken"
     assert await value(session, "await rlm.list_subagents() == [child]") is True
     assert (await failure(session, "await child.result(timeout=0.01)"))[0] == "timeout"
     assert await value(session, "await child.result(), await child.result()") == ({"n": 2}, {"n": 2})
     assert (await value(session, "await host.agent_observe.get(target=child)"))["agent"]["cell_source"].startswith(
         spawning
     )
-    assert (await failure(session, "await rlm.run('1', name='kid')"))[0] == "name_taken"
     assert await value(session, "await rlm.delete_subagent(child); await rlm.list_subagents()") == []
     assert (await failure(session, "await child.result()"))[0] == "not_found"
 

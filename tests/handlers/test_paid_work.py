@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from hostbridge import ModelError, Session
+from hostbridge import HostError, ModelError, Session
 from hostbridge.testing import Code, ScriptedModel
 from model_server import Say
 from support import cli, failure, spawn, until, value
@@ -80,6 +80,47 @@ async def test_work_that_has_changed_starts_anew(open_session, kind, change, tmp
     later = await open_session(model=(model := Flaky(None)), cwd=tmp_path if change == "folder" else None)
     await value(later, WORK[kind].format({"fresh": ", fresh=True", "option": ", thinking='low'"}.get(change, "")))
     assert len(model.prompts) == 6
+
+
+def in_steps(prompt):
+    """A root that maps until that works, over children that take three steps."""
+    step = sum(message.role == "assistant" for message in prompt.messages)
+    if prompt.messages[0].text.startswith("Root."):
+        return Code(f"finish({IN_STEPS})")
+    return Code(["total = context", "total += 10", "finish(total)"][step])
+
+
+IN_STEPS = "await rlm.map('Add.', [1, 2, 3], runtime='sandbox')"
+
+
+@pytest.mark.parametrize("restart", [False, True])
+async def test_the_children_of_a_map_that_ran_out_of_budget_go_on_from_their_last_step(open_session, restart):
+    session = await open_session(model=(model := ScriptedModel(in_steps)), budget={"calls": 5})
+    assert (await failure(session, IN_STEPS))[0] == "budget_exceeded"
+    if restart:
+        await session._host.store.committed()
+        session = await open_session(model=model)
+    await value(session, "_ = await host.budget.set(calls=99)")
+    assert await value(session, IN_STEPS) == [11, 12, 13]
+    assert len(model.prompts) == 9
+
+
+async def test_a_resumed_root_that_repeats_its_map_pays_for_no_step_twice(open_session):
+    async with Session(model=(model := ScriptedModel(in_steps)), kernel=False, budget={"calls": 8}) as first:
+        with pytest.raises(HostError, match="budget"):
+            await first.ask("Root.", runtime="sandbox")
+    later = await open_session(model=model, kernel=False, resume=first.id, budget={"calls": 99})
+    assert await later.resume() == [11, 12, 13]
+    assert len(model.prompts) == 2 + 9
+    assert await later.resume("Again.") == [11, 12, 13]  # after an answer, the same call is a new sample
+    assert len(model.prompts) == 3 + 18
+
+
+async def test_a_child_that_used_up_its_turns_starts_anew(open_session):
+    session = await open_session(model=(model := ScriptedModel(in_steps)), agents={"max_turns": 1})
+    for _ in range(2):
+        assert (await failure(session, IN_STEPS))[0] == "max_turns"
+    assert [len(prompt.messages) for prompt in model.prompts] == [1] * 6
 
 
 @pytest.mark.slow

@@ -117,7 +117,7 @@ async def test_the_prompt_of_a_map_is_stored_once(home):
 @pytest.mark.slow
 async def test_the_context_of_a_refused_ask_is_not_kept_and_the_next_ask_works(home):
     async with Session(model=obedient()) as session:
-        await value(session, "text = 'x' * 10**6; await rlm.ask('finish()', name='taken')")
+        await value(session, "text = 'x' * 10**6; _ = await rlm.run('__import__(\"time\").sleep(60)', name='taken')")
         for options in ("context=text, name='taken'", "context=text, model='other'", "context='small', name='taken'"):
             await failure(session, f"await rlm.ask('finish()', {options})")
         assert list(home.glob("sessions/*/contexts/*")) == []

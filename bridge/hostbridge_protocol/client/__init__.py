@@ -2,19 +2,21 @@
 
 import re
 import sys
-from collections.abc import Coroutine
-from typing import Any, NoReturn, TypeVar, cast
+from typing import Any, NoReturn
 
 from .. import answers, contexts
 from ..errors import HostError
+from .blocking import blocking
+from .blocking import outcome as outcome
 from .requests import Client, Transport
 from .rlm import Rlm
 from .skills import SkillFinder
 from .stubs import Stub
 
-T = TypeVar("T")
 # As in `context = json.loads(context)`, which is meant, and which later cells count on.
 _CONVERTS_CONTEXT = re.compile(r"^context *=(?!=).*\bcontext\b", re.MULTILINE)
+
+RESERVED_NAMES = ("host_request", "host_request_sync", "host", "rlm", "finish", "HostError", "context")
 
 
 class Finished(BaseException):
@@ -26,20 +28,12 @@ class Finished(BaseException):
         return isinstance(error, cls) or (isinstance(error, BaseExceptionGroup) and error.subgroup(cls) is not None)
 
 
-def outcome(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Of a coroutine that blocks where it would wait, and so needs no loop."""
-    try:
-        coroutine.send(None)
-    except StopIteration as stop:
-        return cast(T, stop.value)
-    raise AssertionError("it waited")
-
-
 class CellApi:
     """Builds the names that need no import, and makes `import rlm` give the same objects."""
 
     def __init__(self, transport: Transport) -> None:
         self.client = Client(transport)
+        self.request = blocking(self.client)
         self.skills = SkillFinder(self.client)
         rlm = Rlm(self.client)
         self.names: dict[str, Any] = {
@@ -60,10 +54,6 @@ class CellApi:
             value = outcome(contexts.sendable(self.request, value))
         self.client.host_request_sync("agent.finish", {"value": value}, convert=answers.plain_value)
         raise Finished
-
-    async def request(self, type: str, payload: dict[str, Any]) -> Any:
-        """It blocks where it would wait, so `outcome` can run what awaits only this."""
-        return self.client.host_request_sync(type, payload)
 
     def take_context(self, handle: str | None, namespace: dict[str, Any]) -> None:
         if handle:

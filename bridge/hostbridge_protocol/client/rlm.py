@@ -8,64 +8,16 @@ from typing import Any
 
 from .. import answers, contexts, envelopes, values
 from ..attachments import encoded
-from ..contexts import UNKNOWN, upload
+from ..contexts import UNKNOWN, Request, upload
 from ..errors import HostError, raising
 from ..text import without_surrogates
+from .child import Child, checked
 from .requests import Client
 
 _INLINE_BYTES = 1 << 16
 _REMEMBER_S = 30
 
-Request = Callable[[str, dict[str, Any]], Awaitable[Any]]
 SendBack = Callable[[int, Any, str], Awaitable[Any]]  # an item's position, its answer, and what is wrong with that
-
-
-class Child:
-    """A sub-agent. Pass it wherever a child is named; `await child.result()` gives its answer."""
-
-    def __init__(self, client: Client, facts: dict[str, Any], output_schema: Any = None) -> None:
-        self._client = client
-        self._output_schema = output_schema
-        self.rlm_child_id: str = facts["rlm_child_id"]
-        self.name: str = facts["name"]
-        self.session_dir: str = facts["session_dir"]
-        self.model: str = facts["model"]
-        self.status: str = facts["status"]  # as last heard from the host
-
-    async def result(self, timeout: float | None = None) -> Any:
-        """Wait for the answer. A timeout leaves the child working; the stop button cancels it."""
-        try:
-            answer = await self._client.host_request("rlm.result", {"target": self}, timeout)
-        except asyncio.CancelledError:
-            if self._client.transport.interrupted():
-                await asyncio.shield(self.cancel())
-            raise
-        self.status = "completed"
-        return await _checked(self._client.host_request, self.rlm_child_id, answer, self._output_schema)
-
-    async def cancel(self) -> None:
-        """Stop the child and everything below it."""
-        self.status = (await self._client.host_request("rlm.cancel", {"target": self}))["status"]
-
-    def _repr_mimebundle_(self, **_: Any) -> dict[str, str] | None:
-        from ..views.agents import agent_bundle
-
-        try:
-            return agent_bundle(self._client.host_request_sync("rlm.inspect", {"target": self}, 10))
-        except HostError:
-            return None
-
-    def __host_value__(self) -> str:
-        return self.rlm_child_id
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Child) and other.rlm_child_id == self.rlm_child_id
-
-    def __hash__(self) -> int:
-        return hash(self.rlm_child_id)
-
-    def __repr__(self) -> str:
-        return f"Child(name={self.name!r}, model={self.model!r}, status={self.status!r})"
 
 
 class Rlm(types.ModuleType):
@@ -92,6 +44,14 @@ class Rlm(types.ModuleType):
         return Child(self._client, facts, output_schema)
 
     __call__ = run
+
+    async def agent(self, *, context: Any = None, output_schema: Any = None, **options: Any) -> Any:
+        """Make a Child that waits for messages: `await agent.send(prompt, variables={"df": df})`.
+
+        It keeps its history and its variables from one message to the next. The options are `run`'s.
+        """
+        facts = await self._request_with(context, "rlm.agent", {"kwargs": _options(output_schema, options)})
+        return Child(self._client, facts, output_schema)
 
     async def ask(self, prompt: str, *, context: Any = None, output_schema: Any = None, **options: Any) -> Any:
         """Start a sub-agent as `run` does, and wait for its answer. Cancelling the wait cancels it."""
@@ -160,11 +120,8 @@ class Rlm(types.ModuleType):
 
     async def resume(self, target: Any) -> Any:
         """Let a child (a Child, an id or a name) that failed or was cancelled go on, and return its Child."""
-        child = Child(self._client, await self.host_request("rlm.resume", {"target": target}))
-        if not isinstance(target, Child):
-            return child
-        target.status = child.status
-        return target
+        facts = await self.host_request("rlm.resume", {"target": target})
+        return target if isinstance(target, Child) else Child(self._client, facts)
 
     async def find_models(self, query: str = "", limit: int | None = None) -> Any:
         """The models that `model=` accepts in this session, narrowed to names that contain `query`."""
@@ -258,14 +215,7 @@ async def ask(request: Request, prompt: str, kwargs: dict[str, Any], output_sche
     if not answers.is_model(output_schema):
         return await contexts.received(request, await request("rlm.ask", {"prompt": _text(prompt), "kwargs": kwargs}))
     reply = await request("rlm.ask", {"prompt": _text(prompt), "kwargs": kwargs, "with_id": True})
-    return await _checked(request, reply["rlm_child_id"], reply["answer"], output_schema)
-
-
-async def _checked(request: Request, child: str, answer: Any, output_schema: Any) -> Any:
-    answer = await contexts.received(request, answer)
-    return await answers.mended(
-        answer, output_schema, lambda problem: request("rlm.mend", {"target": child, "problem": problem})
-    )
+    return await checked(request, reply["rlm_child_id"], reply["answer"], output_schema)
 
 
 def _refuse_unless_items(items: object, rule: str) -> None:

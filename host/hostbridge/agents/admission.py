@@ -51,16 +51,14 @@ class Admission(NamedTuple):
         if parent and parent.depth >= (limit := self.config.agents.max_depth):
             raise HostError(f"agents may go {limit} deep (agents.max_depth); do this part yourself", "depth_exceeded")
         inherited = parent.spec if parent else None
-        model = self.catalog.for_callee(options.model, inherited.model if inherited else None)
+        model = await self.model(options.model, inherited.model if inherited else None)
         from_run = bool(ctx and ctx.run_id)
         sandboxed = from_run or bool(inherited and inherited.runtime == "sandbox")
         runtime = self.runtimes.admit(options.runtime, options.image, sandboxed)
-        if options.output_schema is not None and (problem := await self.schemas.check_schema(options.output_schema)):
-            raise HostError(f"output_schema is not usable: {problem}", "invalid_arguments")
+        if options.output_schema is not None:
+            await self.check_schema(options.output_schema)
         if self.ledger.usage.calls >= self.ledger.budget.calls and not self.config.models.replay_cache:
             raise self.ledger.spent()
-        if self.ledger.budget.usd is not None:
-            await self.catalog.open(model, priced=True)
         return AgentSpec(
             prompt=without_surrogates(prompt),
             model=model,
@@ -73,6 +71,16 @@ class Admission(NamedTuple):
             cell_source=ctx.cell_source if ctx else None,
             ceiling=list(ctx.handlers) if ctx and from_run else None,
         )
+
+    async def model(self, wanted: str | None, callers: str | None) -> str:
+        model = self.catalog.for_callee(wanted, callers)
+        if self.ledger.budget.usd is not None:
+            await self.catalog.open(model, priced=True)
+        return model
+
+    async def check_schema(self, output_schema: Any) -> None:
+        if problem := await self.schemas.check_schema(output_schema):
+            raise HostError(f"output_schema is not usable: {problem}", "invalid_arguments")
 
     async def with_context(
         self, spec: AgentSpec, options: ContextOptions, offer: Callable[[str], None], parent: Agent | None = None

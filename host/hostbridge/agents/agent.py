@@ -4,7 +4,7 @@ import asyncio
 import os
 import time
 from collections.abc import Iterator
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
@@ -26,7 +26,18 @@ class Fields(BaseModel):
     model_config = ConfigDict(defer_build=True)
 
 
+class Turn(Fields):
+    """The last message that an agent's caller has sent it, after its task."""
+
+    text: str = ""
+    output_schema: Any = None  # in place of the agent's own
+    here: bool = False  # its cells run in the person's kernel
+
+
 _SUSPENDED = "Suspended"
+_SINCE = "Since"  # when it last went on after an answer
+# After these, the same history would end the same way.
+DEAD_ENDS = ("max_turns", "context_overflow", "refused", "invalid_result", "output_truncated", "handler_error")
 F = TypeVar("F", bound=Fields)
 
 
@@ -44,10 +55,12 @@ class Agent:
         self.spec = spec
         self.depth: int = parent.depth + 1 if parent else 0
         self.root: Agent = parent.root if parent else self
-        self.children: dict[str, Agent] = {}  # by name
+        self.children: dict[str, Agent] = {}  # by id, oldest first
+        self.named: dict[str, Agent] = {}  # the last child of each name
         self.state = State.NEW if spec else State.RUNNING
-        self.status: Status = "queued" if spec else "running"
+        self.status: Status = "running" if spec is None else "idle" if spec.conversation else "queued"
         self.deleted = False
+        self.is_restored = False  # it last worked under another host
         self.started = time.time()
         self.ended: float | None = None
         self.error: HostError | None = None
@@ -57,6 +70,8 @@ class Agent:
         self.text = ""
         self.kept: dict[str, str] = {}  # each family's, as JSON
         self.revived: float | None = None  # when it was set to go on after it had been stopped
+        self.unclaimed: dict[str, list[Agent]] = {}  # the children that it had started by then, by their task
+        self.floor = asyncio.Lock()  # its caller's messages come one at a time
         self.tasks = Tasks()  # they end with it
         self.news = asyncio.Event()  # wakes it while it idles
         # These three are there from its start to its end.
@@ -72,6 +87,7 @@ class Agent:
         agent.status, agent.deleted, agent.kept = row.status, row.deleted, kept
         agent.started, agent.ended = row.started, row.ended
         agent.error = HostError(row.error.message, ForeignCode(row.error.code)) if row.error else None
+        agent.is_restored = True
         agent.charge(row.usage)
         return agent
 
@@ -80,11 +96,27 @@ class Agent:
         """Whether it will still hear a message, and may start children."""
         return self.state in (State.QUEUED, State.RUNNING)
 
+    @property
+    def converses(self) -> bool:
+        """Whether it was made to take messages, or has been sent one."""
+        return bool(self.spec and self.spec.conversation) or Turn.__name__ in self.kept
+
+    @property
+    def can_go_on(self) -> bool:
+        """It was stopped by something that may have passed, such as a Stop, a budget or an outage."""
+        stopped = self.state in (State.CANCELLED, State.FAILED, State.INTERRUPTED)
+        return stopped and not (self.error and self.error.code in DEAD_ENDS)
+
+    @property
+    def is_of_use(self) -> bool:
+        """To a caller that asks again for what it had asked this one for."""
+        return not self.deleted and (self.listening or self.state is State.COMPLETED or self.can_go_on)
+
     def move(self, move: Move, error: HostError | None = None) -> None:
-        """The only place where its state changes. `error` is the reason for a cancellation or a failure."""
-        self.state = TRANSITIONS[move][self.state]
-        if move == "start" and _SUSPENDED in self.kept:
-            self.keep(_SUSPENDED, None)
+        """Every change of its state is one of these. `error` is the reason for a cancellation or a failure."""
+        before, self.state = self.state, TRANSITIONS[move][self.state]
+        if move == "start" and before is not State.NEW:
+            self._go_on(after_answer=before is State.COMPLETED)
         if move != "begin":
             self.error = error
         if self.state in STATUS:
@@ -92,8 +124,16 @@ class Agent:
             self.ended = None if self.listening else time.time()
             self.announce()
 
+    def come_to_rest(self, status: Status) -> None:
+        """For a copy of another session's agent, which has stopped there."""
+        self.state, self.status, self.ended, self.is_restored = AFTER_A_RESTART[status], status, time.time(), True
+        if status != "completed":
+            self.error = HostError(f"the agent {self.name} was stopped in an earlier session", "cancelled")
+        self.announce()
+
     def announce(self) -> None:
-        self._events.publish(AgentChanged(self.row()))
+        if self.status != "idle":  # a conversation is on the record from its first message
+            self._events.publish(AgentChanged(self.row()))
 
     def row(self) -> AgentRow:
         parent_id = self.parent.id if self.parent else None
@@ -134,6 +174,18 @@ class Agent:
     def is_suspended(self) -> bool:
         return self.state is State.INTERRUPTED or (self.state is State.CANCELLED and _SUSPENDED in self.kept)
 
+    def children_since_its_answer(self) -> list["Agent"]:
+        since = float(self.kept.get(_SINCE, 0))
+        return [child for child in self.children.values() if child.started >= since]
+
+    def claim(self, spec: AgentSpec) -> "Agent | None":
+        """A child that it started with this very task before it was stopped. Each is given out once."""
+        earlier = self.unclaimed.get(_task(spec), []) if self.unclaimed else []
+        while earlier:
+            if (child := earlier.pop()).is_of_use:
+                return child
+        return None
+
     def subtree(self) -> Iterator["Agent"]:
         yield self
         for child in self.children.values():
@@ -145,6 +197,7 @@ class Agent:
     def cancel(self, reason: str) -> None:
         if self.life and self.listening:
             self.move("cancel", HostError(f"the agent {self.name} was cancelled: {reason}", "cancelled"))
+            self.suspend_below()
             # A task that is cancelled before its first step would skip its own cleanup.
             self.life.get_loop().call_soon(self.life.cancel)
 
@@ -152,3 +205,17 @@ class Agent:
         """Until it has ended and released its runtime. Cancelling this leaves the agent alone."""
         if self.life:
             await asyncio.wait([self.life])
+
+    def _go_on(self, after_answer: bool) -> None:
+        if _SUSPENDED in self.kept:
+            self.keep(_SUSPENDED, None)
+        if after_answer:
+            self.keep(_SINCE, repr(time.time()))
+        self.revived, self.unclaimed = None if after_answer else time.time(), {}
+        for child in reversed(self.children_since_its_answer()):
+            if child.spec and not child.converses:
+                self.unclaimed.setdefault(_task(child.spec), []).append(child)
+
+
+def _task(spec: AgentSpec) -> str:
+    return spec.model_dump_json(exclude={"cell_id", "cell_source"})

@@ -6,6 +6,7 @@ import functools
 import importlib.util
 import json
 import sys
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from hostbridge_protocol.errors import HostError
@@ -38,6 +39,9 @@ class Briefing(NamedTuple):
     context_bytes: int | None = None
     shows_all: bool = True  # of the context, if there is one
     context_tokens: int | None = None  # the model's window
+    opens_with_a_message: bool = False  # a conversation's first message takes the place of a prompt in `task`
+    request: str = ""  # the message that it is answering, if that is not its task
+    here: bool = False  # its cells run in the person's kernel
 
 
 class Briefings(NamedTuple):
@@ -47,7 +51,7 @@ class Briefings(NamedTuple):
     skills: Skills
     prompts: Prompts
 
-    async def of(self, spec: AgentSpec, depth: int, has_parent: bool, plan: Plan) -> Briefing:
+    async def of(self, spec: AgentSpec, depth: int, has_parent: bool, plan: Plan, here: bool = False) -> Briefing:
         config = self.config.agents
         window = sub_window = None
         sub_model = self.catalog.for_callee(None, spec.model)
@@ -58,14 +62,15 @@ class Briefings(NamedTuple):
         small = local or (window is not None and window <= _SMALL_WINDOW_TOKENS)
         short = config.prompt == "short" if config.prompt else small
         action = config.action or ("fence" if local or config.prompt == "short" else "tool")
-        in_kernel = spec.runtime == "kernel"
+        in_kernel = spec.runtime == "kernel" or here
         granted = {name: entry.describe() for name, entry in plan.handlers.items() if name not in self.table.built_in}
         system = self.prompts.render(
             "system",
             action=action,
             compact=short,
-            runtime=spec.runtime,
-            python="3.14" if spec.runtime == "sandbox" else "{}.{}".format(*sys.version_info),
+            runtime="here" if here else spec.runtime,
+            conversation=spec.conversation,
+            python="{}.{}".format(*sys.version_info) if in_kernel else "3.14",
             depth=depth,
             has_context=spec.context is not None,
             has_parent=has_parent,
@@ -92,13 +97,27 @@ class Briefings(NamedTuple):
         )
         shown = _shown(spec.context, short, config.max_output_chars)
         schema = spec.output_schema is not None and json.dumps(spec.output_schema)
-        text = self.prompts.render(
-            "task", prompt=spec.prompt, output_schema=schema, compact=short, action=action, **shown
-        )
+        prompt = "" if spec.conversation else spec.prompt
+        text = self.prompts.render("task", prompt=prompt, output_schema=schema, compact=short, action=action, **shown)
         # A template of the user's may leave the preview out.
         shows_all = spec.context is None or (shown["whole"] and shown["preview"] in text)
         size = spec.context.size if spec.context else None
-        return Briefing(system, text, spec.prompt, action == "fence", spec.thinking, size, shows_all, window)
+        facts = action == "fence", spec.thinking, size, shows_all, window, spec.conversation, "", here
+        return Briefing(system, text, prompt, *facts)
+
+    def message(
+        self, prompt: str, variables: Mapping[str, ContextRef | str], output_schema: Any, cells: str = ""
+    ) -> str:
+        """A variable that is only described, and not sent, is the person's own."""
+        room = self.config.agents.max_output_chars // max(1, len(variables))
+        shown = [
+            {"name": name, "is_copy": False, "context": about, "preview": "", "whole": False}
+            if isinstance(about, str)
+            else {"name": name, "is_copy": True, **_shown(about, False, room)}
+            for name, about in variables.items()
+        ]
+        schema = output_schema is not None and json.dumps(output_schema)
+        return self.prompts.render("message", prompt=prompt, variables=shown, output_schema=schema, cells=cells)
 
 
 def _shown(context: ContextRef | None, short: bool, most_chars: int) -> dict[str, Any]:

@@ -2,9 +2,9 @@
 
 import asyncio
 import json
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from hostbridge_protocol.errors import HostError
 from hostbridge_protocol.text import clip, one_line
@@ -12,22 +12,34 @@ from hostbridge_protocol.text import clip, one_line
 from ..config import AgentsConfig
 from ..models.base import OnText
 from ..models.plain import Misfit, fitting
+from ..records.cells import Cell
 from ..records.events import Activity, Answered, Events, MessageAdded, Wrote
-from ..records.messages import TOOL_NAME, Message, Part, Prompt, Reply, Text, ToolCall
-from ..records.rows import CellRow
+from ..records.messages import TOOL_NAME, Image, Message, Part, Prompt, Reply, Text, ToolCall
 from ..runtimes.runner import CellRunner
+from ..util.tasks import despite_cancellation
 from . import verdict
 from .briefing import Briefing
 from .code import assigned_names, code_of, message_text
 from .prompting import Prompts
 from .screen import pictures, screen
+from .transcript import Transcript
 
 _SHOWN_CHARS = 400
 _SHORTEST_TRANSCRIPT = 1000
 _LARGE_CONTEXT_BYTES = 8 << 20
 _MOST_REPEATS = 3
+_INTERRUPT_EVERY_S = 0.05
 
 Complete = Callable[[Prompt, OnText | None], Awaitable[Reply]]
+
+
+class Recovered(NamedTuple):
+    """What a new runtime has been given of the last one's variables."""
+
+    kept: Sequence[str] = ()
+    as_given: Sequence[str] = ()  # as the caller first sent them
+    lost: Mapping[str, str] = {}  # and why
+    after_cell: int = 0  # they are as this cell left them
 
 
 class Hooks:
@@ -43,6 +55,10 @@ class Hooks:
     async def make_room(self, conversation: "Conversation") -> bool:
         """The provider found the conversation too long. True if it is shorter now."""
         return False
+
+    async def recover(self) -> Recovered:
+        """The runtime is a new one."""
+        return Recovered()
 
     def children(self) -> list[str]:
         return []
@@ -61,15 +77,18 @@ class Conversation:
         runner: CellRunner,
         briefing: Briefing,
         *,
+        transcript: Transcript | None = None,
         limits: AgentsConfig | None = None,
         prompts: Prompts | None = None,
         misfit: Misfit | None = None,
         hooks: Hooks | None = None,
         events: Events | None = None,
         agent_id: str = "",
+        stops_gently: bool = False,
     ) -> None:
+        """With `stops_gently`, a cancellation interrupts a running cell and waits for it, to save the runtime."""
         self.briefing = briefing
-        self.messages: list[Message] = []  # since the last summary; the store has them all
+        self.left_a_cell = False  # running, when it was cancelled
         self.finished = False  # `finish` has given this turn's answer
         self._complete = complete
         self._runner = runner
@@ -79,35 +98,43 @@ class Conversation:
         self._hooks = hooks or Hooks()
         self._events = events or Events()
         self._agent_id = agent_id
+        self._stops_gently = stops_gently
+        self._transcript = transcript or Transcript(lambda said: self._events.publish(MessageAdded(agent_id, said)))
+        self._add = self._transcript.add
         self._answer: Any = None
         self._settled = False  # this turn has its answer, from `finish` or as a reply
         self._finishing = asyncio.Lock()
-        self._to_tell: list[str] = []  # before the next model call, once every tool call is answered
-        self._counted = (0, 0)  # the provider's last count of tokens, and the prompt's size at that point
         self._steps = 0  # of this turn, and of those that it continues
         self._last_step = self._limits.max_turns
         self._continues = False
         self._refused: list[str] = []  # the same reply, each time in a row that it was sent back
         self._dropped_blocks = False
-        self._sight = verdict.Sight()
-        self._sources: list[str] = []  # of the cells whose variables the runtime holds
+
+    @property
+    def messages(self) -> list[Message]:
+        return self._transcript.messages
 
     @property
     def answered(self) -> bool:
-        return bool(self.messages) and self.messages[-1].final and not self._unanswered()
+        return self._transcript.answered
 
-    async def send(self, text: str | None = None) -> Any:
+    async def send(self, text: str | None = None, images: Sequence[Image] = ()) -> Any:
         """Work until the model has answered all that it has been told, `text` last, and return the answer."""
         if not self.messages:
-            self._add(Message("user", parts=await self._opening(self.briefing.task)))
-        elif text:
-            await self._act(self._unanswered())
+            task, self._transcript.system = self.briefing.task, (self.briefing.system, not self.briefing.fenced)
+            if self.briefing.opens_with_a_message:
+                task, text = f"{text or self.briefing.request}\n\n{task.strip()}".strip(), None
+            self._add(Message("user", parts=[*await self._opening(task), *(() if text else images)]))
+        elif text and not self.answered:
+            self._transcript.leave_unrun(self._prompts.notice("not_run"))
+            self.say(self._prompts.notice("was_stopped"))
         if text:
-            self.say(text)
+            self._tell()
+            self._add(Message("user", parts=[Text(text), *images]))
         if self._settled and not self.messages[-1].final:
             self._begin_turn()
         while not self.answered:
-            if calls := self._unanswered():
+            if calls := self._transcript.unanswered():
                 await self._act(calls)
             elif self.finished:  # by a thread or a task that outlived its cell
                 self._add(Message("user", self._prompts.notice("finished_late"), final=True))
@@ -142,47 +169,38 @@ class Conversation:
             self.finished = True
             self._runner.hurry()
 
-    async def restore(
-        self, messages: list[Message], cells: list[CellRow], system: tuple[str, bool] | None, restarted: bool
-    ) -> None:
-        """Go on from a record, in a new runtime. `system` is the prompt that it had, and whether with the tool."""
-        if system and messages and system[1] != self.briefing.fenced:
-            old = system[0].splitlines()
-            if news := [line for line in self.briefing.system.splitlines() if line not in old]:
-                self._to_tell.append(self._prompts.notice("changed", lines=news))
-            self.briefing = self.briefing._replace(system=system[0])
-        start = max((at for at, message in enumerate(messages) if message.role == "summary"), default=0)
-        self.messages, notice = messages[start:], self._prompts.notice
-        self._runner.count, self._sources = len(cells), [cell.code for cell in cells]
-        for cell in cells:
-            self._sight.note(cell.code, cell.outputs)
-        # A cell is recorded before it starts, and answered with a message after it ends.
-        if (calls := self._unanswered()) and len(cells) > sum(message.ran for message in messages):
-            fenced = self.messages[-1].fenced
-            self._add(Message("tool", notice("cut_cell"), call_id=calls[0].id, fenced=fenced, ran=True))
-            for call in calls[1:]:
-                self._add(Message("tool", notice("not_run"), call_id=call.id, fenced=fenced))
-        if cells:
-            self._to_tell.append(self._loss_notice("The host was restarted." * restarted))
+    async def go_on(self, same_runtime: bool, restarted: bool = False) -> None:
+        """From a transcript that an earlier stretch of work has left."""
+        transcript = self._transcript
+        self._runner.count = transcript.cell_count
+        if transcript.system and self.messages and transcript.system[1] != self.briefing.fenced:
+            known = transcript.told_last or transcript.system[0]
+            if news := [line for line in self.briefing.system.splitlines() if line not in known.splitlines()]:
+                transcript.to_tell.append(self._prompts.notice("changed", lines=news))
+            transcript.told_last = self.briefing.system
+            self.briefing = self.briefing._replace(system=transcript.system[0])
+        if not same_runtime and (loss := await self._recover("The host was restarted." * restarted)):
+            transcript.to_tell.append(loss)
         if self.messages:
-            told = [message.text for message in self.messages if message.role != "assistant"]
-            self._to_tell += [one for one in await self._hooks.reminders() if not any(one in text for text in told)]
+            told = [*transcript.to_tell, *(message.text for message in self.messages if message.role != "assistant")]
+            transcript.to_tell += [
+                one for one in await self._hooks.reminders() if not any(one in text for text in told)
+            ]
             self._settled = self.messages[-1].final
             self.finished = self._settled and self.messages[-1].role == "tool"
 
     async def replace_with(self, summary: str) -> None:
         """What the model has been told and has not yet answered stays word for word."""
-        unread = self.unread()
-        text = self._prompts.notice("summary", task=self.briefing.task, summary=summary)
+        unread, request = self.unread(), self.briefing.request
+        request = "" if any(message.text == request for message in unread) else request
+        text = self._prompts.notice("summary", task=self.briefing.task.strip(), summary=summary, request=request)
         parts = await self._opening(text)
-        self.messages, self._counted = [], (0, 0)
+        self._transcript.messages, self._transcript.counted = [], (0, 0)
         for message in (Message("summary", parts=parts), *unread):
             self._add(message)
 
     def unread(self) -> list[Message]:
-        """The messages at the end that the model has not yet replied to."""
-        start = max((at + 1 for at, message in enumerate(self.messages) if message.role != "user"), default=0)
-        return self.messages[start:]
+        return self._transcript.unread()
 
     async def reflect(self, template: str, **facts: Any) -> str:
         """A plain model call about this conversation, whose middle is cut until the model can take it."""
@@ -202,7 +220,7 @@ class Conversation:
                 return reply.message.text.strip()
 
     def estimated_tokens(self) -> int:
-        tokens, size = self._counted
+        tokens, size = self._transcript.counted
         return tokens + (self._prompt().size() - size) // 4
 
     async def _opening(self, text: str) -> list[Text]:
@@ -211,17 +229,9 @@ class Conversation:
         rest = "\n\n".join([text[len(shared) :], *await self._hooks.reminders()])
         return [Text(part) for part in (shared, rest) if part]
 
-    def _add(self, message: Message) -> None:
-        self.messages.append(message)
-        self._events.publish(MessageAdded(self._agent_id, message))
-
-    def _unanswered(self) -> list[ToolCall]:
-        answered: set[str | None] = set()
-        for message in reversed(self.messages):
-            if message.role == "assistant":
-                return [call for call in message.calls if call.id not in answered]
-            answered.add(message.call_id)
-        return []
+    def _tell(self) -> None:
+        while self._transcript.to_tell:
+            self.say(self._transcript.to_tell.pop(0))
 
     def _begin_turn(self) -> None:
         most = self._limits.max_turns
@@ -238,8 +248,7 @@ class Conversation:
             what = "gave no answer" if self._last_step == self._limits.max_turns else "did not meet its goal"
             raise HostError(f"the agent {what} in {self._steps} model calls (agents.max_turns)", "max_turns")
         self._steps += 1
-        while self._to_tell:
-            self.say(self._to_tell.pop(0))
+        self._tell()
         await self._hooks.before_step(self)
         if self._steps == self._last_step and len(self.messages) > 1:
             self.say(self._prompts.notice("last_turn"))
@@ -257,7 +266,7 @@ class Conversation:
 
     async def _ask_model(self) -> Message:
         prompt, step, written = self._prompt(), f"step {self._steps}", ""
-        size, (tokens, counted_size) = prompt.size(), self._counted
+        size, (tokens, counted_size) = prompt.size(), self._transcript.counted
 
         def on_text(text: str) -> None:
             nonlocal written
@@ -267,7 +276,7 @@ class Conversation:
         self.report(step)
         reply = await self._complete(replace(prompt, most_input_tokens=tokens + max(0, size - counted_size)), on_text)
         if reply.input_tokens is not None:
-            self._counted = reply.input_tokens + (reply.output_tokens or 0), size
+            self._transcript.counted = reply.input_tokens + (reply.output_tokens or 0), size
         return reply.message
 
     async def _take(self, message: Message) -> None:
@@ -278,9 +287,10 @@ class Conversation:
         situation = verdict.Situation(
             fenced=self.briefing.fenced,
             has_called=any(earlier.calls and not earlier.fenced for earlier in self.messages),
-            seen_context=self.briefing.shows_all or self._sight.has_seen,
+            seen_context=self.briefing.shows_all or self._transcript.sight.has_seen,
             children_at_work=self._hooks.would_cancel_children(),
             refused=refused[0] if refused else None,
+            chats=self.briefing.opens_with_a_message,
         )
         match verdict.judge(message, situation):
             case verdict.Run(cells, more):
@@ -321,32 +331,72 @@ class Conversation:
         for at, (call, code) in enumerate(zip(calls, codes, strict=True)):
             rest = [later for later in codes[at:] if later]
             held = held or (at > 0 and verdict.rests_on_a_guess(rest, fenced, shown, failed))
-            ran, images = False, []
+            cell = None
             if self.finished or held or code is None:
                 text = notice("skipped" if self.finished else "held" if held else "bad_call")
             elif self.briefing.context_bytes is not None and verdict.replaces_the_data(code):
                 text, failed = notice("retyped_context"), True
             else:
-                ran = True
-                self.report(f"cell {self._runner.count + 1}", code[:_SHOWN_CHARS])
-                self._sources.append(code)
-                cell = await self._runner.execute(code, limits.cell_timeout_s, call.id)
-                self._sight.note(code, cell.outputs)
-                output, images = screen(cell, limits.max_output_chars), pictures(cell)
+                cell = await self._run(code, call, fenced)
+                output = screen(cell, limits.max_output_chars)
                 shown, failed = shown or bool(output), failed or cell.status != "ok"
                 timeout_s = cell.status == "timeout" and not self.finished and f"{limits.cell_timeout_s:g}"
-                text = notice("output", output=output, fenced=fenced, finished=self.finished, timeout_s=timeout_s)
-                if cell.lost_state:
-                    text += f"\n{self._loss_notice('')}"
+                facts = {"fenced": fenced, "finished": self.finished, "chats": self.briefing.opens_with_a_message}
+                text = notice("output", output=output, timeout_s=timeout_s, **facts)
             if self._dropped_blocks and call is calls[-1] and not self.finished:
                 text += f"\n{notice('made_up')}"
-            parts: list[Part] = [Text(text), *images]
-            self._add(Message("tool", parts=parts, call_id=call.id, fenced=fenced, final=self.finished, ran=ran))
+            try:
+                if cell and cell.lost_state and not self.finished:
+                    text += f"\n{await self._recover('')}"
+            finally:
+                parts: list[Part] = [Text(text), *(pictures(cell) if cell else ())]
+                self._add(
+                    Message("tool", parts=parts, call_id=call.id, fenced=fenced, final=self.finished, ran=bool(cell))
+                )
         self._dropped_blocks = False
 
-    def _loss_notice(self, cause: str) -> str:
-        names, self._sources = assigned_names(self._sources), []
-        return self._prompts.notice("lost", cause=cause, names=names, children=self._hooks.children())
+    async def _run(self, code: str, call: ToolCall, fenced: bool) -> Cell:
+        runner, transcript = self._runner, self._transcript
+        await runner.ready()
+        transcript.cell_count = number = runner.count + 1
+        self.report(f"cell {number}", code[:_SHOWN_CHARS])
+        if not self.briefing.here:
+            transcript.sources[number] = code
+        work = runner.execute(code, None if self.briefing.here else self._limits.cell_timeout_s, call.id)
+        if not self._stops_gently:
+            self.left_a_cell = True
+            cell, self.left_a_cell = await work, False
+        else:
+            running = asyncio.create_task(work)
+            try:
+                cell = await asyncio.shield(running)
+            except asyncio.CancelledError:
+                output = screen(await despite_cancellation(self._interrupted(running)), self._limits.max_output_chars)
+                text = self._prompts.notice("stopped_cell", output=output)
+                self._add(Message("tool", text, call_id=call.id, fenced=fenced, ran=True))
+                transcript.leave_unrun(self._prompts.notice("not_run"))
+                raise
+        transcript.sight.note(code, cell.outputs)
+        return cell
+
+    async def _interrupted(self, running: asyncio.Task[Cell]) -> Cell:
+        while not running.done():  # it may not have begun yet
+            await self._runner.interrupt()
+            await asyncio.wait([running], timeout=_INTERRUPT_EVERY_S)
+        return Cell() if running.cancelled() or running.exception() else running.result()
+
+    async def _recover(self, cause: str) -> str:
+        """Bring back what can be, and say what became of the variables."""
+        recovered, transcript = await self._hooks.recover(), self._transcript
+        sources = transcript.sources
+        transcript.sources = {number: code for number, code in sources.items() if number <= recovered.after_cell}
+        undone = [code for number, code in sources.items() if number > recovered.after_cell]
+        known = {*recovered.kept, *recovered.as_given, *recovered.lost}
+        if not sources and not known:
+            return ""
+        names = [name for name in assigned_names(undone) if name not in known]
+        facts = {"names": names, "undone": len(undone), "children": self._hooks.children()}
+        return self._prompts.notice("lost", cause=cause, **facts, **recovered._asdict())
 
     def _prompt(self) -> Prompt:
         briefing = self.briefing

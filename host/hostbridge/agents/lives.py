@@ -1,40 +1,57 @@
-"""One stretch of an agent's work: what it is lent, and how all of that is ended."""
+"""One stretch of an agent's work: what it is lent, and how all of that is ended or put by for the next."""
 
 import asyncio
 import collections
 import logging
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from hostbridge_protocol.errors import HostError, describe
 
 from ..broker.broker import CLOSE_GRACE_S, Broker
 from ..broker.caller import Caller
 from ..broker.table import Table
-from ..config import AgentsConfig
+from ..config import MB, AgentsConfig
 from ..models.calls import Account, ModelCalls
 from ..models.ledger import Ledger
 from ..processes.schemas import SchemaChecker
-from ..records.agents import AgentSpec
-from ..records.messages import Message
-from ..records.rows import CellRow
+from ..records.agents import AgentSpec, ContextRef
+from ..records.events import MessageAdded
+from ..records.messages import Image
 from ..runtimes.runner import CellRunner
-from ..runtimes.runtime import Runtimes, RuntimeSpec
+from ..runtimes.runtime import Runtime, Runtimes, RuntimeSpec
 from ..skills.catalog import Skills
-from ..store.history import History
+from ..store import conversations
+from ..store.contexts import Contexts
 from ..store.store import Store
 from ..util.clock import Clock
 from ..util.tasks import despite_cancellation
-from .agent import Agent
+from .agent import Agent, Turn
 from .briefing import Briefings
 from .conversation import Conversation
 from .family import Family
+from .keeping import Keeper
+from .resting import Belongings, Resting
 from .states import State
+from .transcript import Transcript
 from .turns import Turns
+from .variables import Elsewhere, Given, Variables
+
+_SAVED_OF_A_CHILD = MB  # there may be thousands, and few get another message
+_AT_REST = ["context.*", "variables.*"]  # so that code that is still running between turns can spend nothing
 
 _log = logging.getLogger("hostbridge")
+
+
+class Letter(NamedTuple):
+    """A message for an agent that has stopped. Without a `turn` it belongs to the turn before."""
+
+    text: str
+    turn: Turn | None = None
+    variables: Mapping[str, ContextRef] = {}
+    images: Sequence[Image] = ()
+    here: Callable[[], Runtime] | None = None  # where its cells run, if not in its own runtime
 
 
 class Lives:
@@ -50,8 +67,11 @@ class Lives:
         schemas: SchemaChecker,
         briefings: Briefings,
         store: Store,
+        contexts: Contexts,
+        keeper: Keeper,
         families: Sequence[Family],
     ) -> None:
+        self.resting = Resting(config.max_live, config.saved_mb * MB)
         self._config = config
         self._person = person
         self._table = table
@@ -62,40 +82,67 @@ class Lives:
         self._schemas = schemas
         self._briefings = briefings
         self._store = store
+        self._contexts = contexts
+        self._keeper = keeper
         self._families = families
+        self._last_root: Agent | None = None  # the one that `Session.resume` means
         # Each depth has its own slots. An agent waits only for deeper ones, so the deepest can always finish.
         self._slots: dict[int, asyncio.Semaphore] = collections.defaultdict(lambda: asyncio.Semaphore(config.max_live))
 
-    def begin(self, agent: Agent, follow_up: str | None = None, restarted: bool = False) -> asyncio.Task[None]:
-        """`restarted` says that it last worked under another host."""
-        spec, clock, is_new = agent.spec, Clock(), agent.state is State.NEW
-        assert spec is not None
-        above = agent.parent.broker if agent.parent else self._person
-        assert above is not None
-        grants = [[*self._table.built_in, *self._config.grants]]
-        if spec.ceiling is not None:
-            grants.append([*spec.ceiling, "agent.finish", "agent.wants_json", "context.*"])
-        agent.broker = broker = above.delegate(Caller("agent", agent.id, depth=agent.depth), *grants, clock=clock)
-        new_runtime, described = partial(self._runtimes.new, spec.runtime), partial(self._runtime_spec, spec, broker)
-        runner = CellRunner(new_runtime, broker, described, clock, self._store.committed)
-        agent.revived = None if agent.state in (State.NEW, State.COMPLETED) else time.time()
+    def begin(self, agent: Agent, letter: Letter | None = None) -> asyncio.Task[None]:
+        clock, is_new, restarted = Clock(), agent.state is State.NEW, agent.is_restored
+        agent.broker, agent.is_restored = self._broker(agent, clock), False
+        if agent.parent is None and agent.spec and not agent.spec.conversation and (is_new or restarted):
+            if self._last_root:
+                self.resting.dismiss(self._last_root, save=False)
+            self._last_root = agent
         agent.move("start")
-        agent.life = asyncio.create_task(self._live(agent, runner, follow_up, None if is_new else restarted))
+        agent.life = asyncio.create_task(self._live(agent, clock, letter, is_new, restarted))
         return agent.life
 
-    async def _live(self, agent: Agent, runner: CellRunner, follow_up: str | None, restarted: bool | None) -> None:
-        holds_slot, outcome = False, None
+    async def get(self, agent: Agent, name: str) -> Any:
+        """A copy of a variable of an agent that is not at work."""
+        belongings = await self.resting.take(agent)
+        variables = belongings.variables if belongings else self._variables(agent, is_new=False)
+        was_whole = await variables.check()
+        try:
+            return await variables.get(name)
+        finally:
+            if not was_whole:  # its next turn recovers them again, and tells the model
+                await despite_cancellation(variables.close(None))
+            if belongings:
+                self.resting.add(agent, belongings)
+
+    async def inherit(self, agent: Agent, session_id: str, earlier_id: str) -> None:
+        """Make the variables of another session's agent its own."""
+        await self._keeper.adopt(agent, session_id, earlier_id)
+        for reference, _ in agent.load(Given).variables.values():
+            self._contexts.lend(agent.id, (await self._contexts.adopt(session_id, reference)).handle)
+
+    async def _live(self, agent: Agent, clock: Clock, letter: Letter | None, is_new: bool, restarted: bool) -> None:
+        holds_slot, outcome, belongings, here = False, None, None, None
+        assert agent.broker is not None
         try:
             holds_slot = await self._slots[agent.depth].acquire()
             async with self._ledger.working():
                 agent.move("begin")
+                belongings = await self.resting.take(agent) or Belongings(self._variables(agent, is_new), None)
+                variables, runner = belongings.variables, belongings.variables.runner
+                if letter and letter.here:
+                    here = runner = CellRunner(letter.here, agent.broker, commit=self._store.committed)
+                else:
+                    runner.rebind(agent.broker, clock)
+                is_whole = is_new or await variables.check()
                 runner.start()  # while the model writes its first reply
-                turns = Turns(agent, self._families)
-                agent.conversation = conversation = await self._conversation(agent, runner, turns)
-                if restarted is not None:
-                    past = await self._store.read(partial(_past, agent.id))
-                    await conversation.restore(*past, restarted)
-                await turns.run(conversation, follow_up)
+                transcript = belongings.transcript or await self._transcript(agent, is_new)
+                belongings, variables.runner.count = Belongings(variables, transcript), transcript.cell_count
+                turns = Turns(agent, self._families, variables)
+                agent.conversation = conversation = await self._conversation(agent, runner, transcript, turns, letter)
+                if not is_new:
+                    await conversation.go_on(is_whole or bool(here), restarted)
+                if letter:
+                    await variables.give(letter.variables)
+                await turns.run(conversation, *((letter.text, letter.images) if letter else ()))
         except asyncio.CancelledError:
             outcome = agent.error or HostError(f"the agent {agent.name} was cancelled", "cancelled")
         except HostError as error:
@@ -107,7 +154,7 @@ class Lives:
         if outcome:
             agent.suspend_below()
         try:
-            await despite_cancellation(_release(agent, runner))
+            await despite_cancellation(self._release(agent, belongings, here))
         finally:
             agent.broker = agent.conversation = agent.life = None
             agent.move(
@@ -116,43 +163,95 @@ class Lives:
             if holds_slot:
                 self._slots[agent.depth].release()
 
-    async def _conversation(self, agent: Agent, runner: CellRunner, turns: Turns) -> Conversation:
-        spec, broker = agent.spec, agent.broker
+    async def _release(self, agent: Agent, belongings: Belongings | None, here: CellRunner | None) -> None:
+        assert agent.broker is not None
+        try:
+            for child in agent.children.values():
+                child.cancel("its parent was cancelled or failed" if agent.error else "its parent finished first")
+            await agent.broker.close(0 if agent.error else CLOSE_GRACE_S, only_writes=True)
+            await agent.tasks.close()
+            if working := agent.working_children():
+                await asyncio.wait(working)
+            if here:
+                await here.close()
+            if belongings is None:
+                return
+            if here:
+                belongings.variables.write_off(belongings.variables.runner.count, here.count)
+            belongings.variables.runner.rebind(self._broker_at_rest(agent), Clock())
+            if self._rests(agent):
+                self.resting.add(agent, belongings)
+                return
+            for child in agent.children.values():
+                self.resting.dismiss(child)
+            is_busy = agent.deleted or (agent.conversation and agent.conversation.left_a_cell)
+            await belongings.variables.close(None if is_busy else _SAVED_OF_A_CHILD)
+        except (OSError, HostError) as error:
+            _log.warning("the runtime of %s was not cleaned up: %s", agent.name, error)
+
+    def _rests(self, agent: Agent) -> bool:
+        """Whether it keeps its runtime when it stops."""
+        return (agent.converses or agent is self._last_root) and not agent.deleted
+
+    async def _transcript(self, agent: Agent, is_new: bool) -> Transcript:
+        events, notice = self._person.events, self._briefings.prompts.notice
+        transcript = Transcript(lambda message: events.publish(MessageAdded(agent.id, message)))
+        if not is_new:
+            messages, cells, transcript.system = await self._store.read(partial(conversations.past, agent.id))
+            transcript.restore(messages, cells, notice("cut_cell"), notice("not_run"))
+            for number in agent.load(Elsewhere).cells:
+                transcript.sources.pop(number, None)
+        return transcript
+
+    async def _conversation(
+        self, agent: Agent, runner: CellRunner, transcript: Transcript, turns: Turns, letter: Letter | None
+    ) -> Conversation:
+        spec, broker, here = agent.spec, agent.broker, bool(letter and letter.here)
         assert spec and broker
+        turn = before = agent.load(Turn) if agent.converses else None
+        turn = (letter and letter.turn) or turn
+        if turn and (turn is not before or turn.here != here):
+            agent.save(turn.model_copy(update={"here": here}))
+        if transcript.messages and bool(before and before.here) != here:
+            transcript.to_tell.append(self._briefings.prompts.notice("here" if here else "back"))
+        schema = spec.output_schema if turn is None or turn.output_schema is None else turn.output_schema
 
         async def misfit(value: Any) -> str | None:
-            return await self._schemas.check_value(spec.output_schema, value, formats=True)
+            return await self._schemas.check_value(schema, value, formats=True)
 
+        briefing = await self._briefings.of(spec, agent.depth, agent.parent is not None, broker.plan, here)
         return Conversation(
             partial(self._models.complete, spec.model, Account(agent.id, revived=agent.revived)),
             runner,
-            await self._briefings.of(spec, agent.depth, agent.parent is not None, broker.plan),
+            briefing._replace(request=turn.text or spec.prompt if turn else ""),
+            transcript=transcript,
             limits=self._config,
             prompts=self._briefings.prompts,
-            misfit=None if spec.output_schema is None else misfit,
+            misfit=None if schema is None else misfit,
             hooks=turns,
             events=broker.events,
             agent_id=agent.id,
+            stops_gently=self._rests(agent),
         )
 
-    def _runtime_spec(self, spec: AgentSpec, broker: Broker) -> RuntimeSpec:
-        skills = self._skills.index() if "skills.files" in broker.plan.handlers else []
+    def _broker(self, agent: Agent, clock: Clock) -> Broker:
+        above = agent.parent.broker if agent.parent else self._person
+        assert above is not None and agent.spec is not None
+        grants = [[*self._table.built_in, *self._config.grants]]
+        if agent.spec.ceiling is not None:
+            grants.append([*agent.spec.ceiling, "agent.finish", "agent.wants_json", *_AT_REST])
+        return above.delegate(Caller("agent", agent.id, depth=agent.depth), *grants, clock=clock)
+
+    def _broker_at_rest(self, agent: Agent) -> Broker:
+        return self._person.delegate(Caller("agent", agent.id, depth=agent.depth), _AT_REST)
+
+    def _variables(self, agent: Agent, is_new: bool) -> Variables:
+        spec, broker = agent.spec, agent.broker or self._broker_at_rest(agent)
+        assert spec is not None
+        new_runtime, described = partial(self._runtimes.new, spec.runtime), partial(self._runtime_spec, agent, spec)
+        runner = CellRunner(new_runtime, broker, described, commit=self._store.committed)
+        return Variables(agent, runner, self._keeper, is_new)
+
+    def _runtime_spec(self, agent: Agent, spec: AgentSpec) -> RuntimeSpec:
+        skills = self._skills.index() if agent.broker and "skills.files" in agent.broker.plan.handlers else []
         return RuntimeSpec(spec.context.handle if spec.context else None, skills, spec.image)
-
-
-def _past(agent_id: str, history: History) -> tuple[list[Message], list[CellRow], tuple[str, bool] | None]:
-    return history.messages(agent_id), history.cells(agent_id), history.system_prompt(agent_id)
-
-
-async def _release(agent: Agent, runner: CellRunner) -> None:
-    assert agent.broker is not None
-    try:
-        for child in agent.children.values():
-            child.cancel("its parent was cancelled or failed" if agent.error else "its parent finished first")
-        await agent.broker.close(0 if agent.error else CLOSE_GRACE_S, only_writes=True)
-        await agent.tasks.close()
-        if working := agent.working_children():
-            await asyncio.wait(working)
-        await runner.close()
-    except (OSError, HostError) as error:
-        _log.warning("the runtime of %s was not cleaned up: %s", agent.name, error)

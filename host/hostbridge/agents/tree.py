@@ -1,7 +1,9 @@
 """The session's agents: their names and places, and the owner of each one's life."""
 
 import asyncio
+import itertools
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from hostbridge_protocol.errors import HostError
@@ -9,9 +11,10 @@ from hostbridge_protocol.errors import HostError
 from ..broker.broker import Broker
 from ..records.agents import AgentSpec
 from ..records.events import Activity, ModelCallEnded
+from ..store import conversations
 from ..store.store import Store
-from .agent import Agent, new_agent_id
-from .lives import Lives
+from .agent import Agent, Turn, new_agent_id
+from .lives import Letter, Lives
 from .prompting import Prompts
 from .states import State
 
@@ -58,49 +61,113 @@ class Tree:
         if len(self._living) + len(names) > MAX_WAITING:
             raise HostError(f"at most {MAX_WAITING:,} agents may be unfinished at once", "overloaded")
         for name in names:
-            if parent and name and (name in parent.children or name in self.agents):
-                raise HostError(f"a child is named {name!r} already; delete it or choose another name", "name_taken")
+            if parent and name and (_is_at_work(parent, name) or name in self.agents):
+                why = f"a child named {name!r} is at work"
+                raise HostError(f"{why}; wait for it, cancel it or choose another name", "name_taken")
 
-    def spawn(self, spec: AgentSpec, parent: Agent | None, name: str | None = None) -> Agent:
+    def item_names(self, parent: Agent, name: str | None, count: int) -> list[str]:
+        """For the children of a map. Of two maps without a name that run at once, the later is `item2`."""
+        for number in itertools.count(1):
+            names = [f"{name or ('item' if number == 1 else f'item{number}')}-{at}" for at in range(count)]
+            if name or not any(_is_at_work(parent, one) for one in names):
+                break
+        return names
+
+    def create(self, spec: AgentSpec, parent: Agent | None, name: str | None = None) -> Agent:
+        """One that is not yet at work."""
         self.check_room(parent, [name])
         if name is None:
             number = len(parent.children) + 1 if parent else 0
-            while parent and f"child-{number}" in parent.children:
+            while parent and f"child-{number}" in parent.named:
                 number += 1
             name = f"child-{number}" if parent else "root"
-        agent = self._add(Agent(new_agent_id(), name, parent, spec, self._events))
-        self._start(agent)
+        return self._add(Agent(new_agent_id(), name, parent, spec, self._events))
+
+    def spawn(self, spec: AgentSpec, parent: Agent | None, name: str | None = None) -> Agent:
+        """An agent that was stopped, and asks again for what it had asked for, gets the child that it had."""
+        agent = (parent and parent.claim(spec)) or self.create(spec, parent, name)
+        if agent.state is State.NEW:
+            self.start(agent)
+        elif agent.can_go_on:
+            self.revive(agent)
         return agent
 
-    def revive(self, agent: Agent, follow_up: str | None = None, restarted: bool = True) -> None:
+    def start(self, agent: Agent, letter: Letter | None = None) -> None:
+        life = self._lives.begin(agent, letter)
+        self._living[life] = agent
+        life.add_done_callback(self._living.pop)
+
+    def revive(self, agent: Agent, letter: Letter | None = None) -> None:
         """Set the agent to work again, and whatever was unfinished below it. No recorded cell or call is repeated."""
+        spent = [
+            child
+            for child in (agent.children_since_its_answer() if agent.can_go_on else ())
+            if child.life is None and child.error and child.error.code == "budget_exceeded"
+        ]
         if agent.spec:
-            self._start(agent, follow_up, restarted)
-        for child in agent.children.values():
-            if child.is_suspended:
-                self.revive(child, restarted=restarted)
+            self.start(agent, letter)
+        for child in dict.fromkeys([*spent, *(child for child in agent.children.values() if child.is_suspended)]):
+            if not child.load(Turn).here:  # the cell that ran its code has ended
+                self.revive(child)
+
+    async def adopt(self, earlier: conversations.Earlier, spec: AgentSpec, parent: Agent, name: str) -> Agent:
+        """A copy of another session's agent, at rest, with its history and its saved variables."""
+        agent = self.create(spec, parent, name)
+        agent.status = "queued"
+        agent.announce()
+        try:
+            kept = await self._store.read(partial(conversations.copy, earlier, self._store.session_id, agent.id))
+            agent.kept |= kept
+            await self._lives.inherit(agent, earlier.session_id, earlier.id)
+        except BaseException:
+            agent.come_to_rest("failed")
+            self.retire(agent)
+            raise
+        agent.come_to_rest("completed" if earlier.status == "completed" else "cancelled")
+        return agent
 
     def mend(self, agent: Agent, problem: str) -> None:
         """Send an answer back. If the agent is at work again already, another caller has done so."""
         if agent.state is State.COMPLETED:
-            self.revive(agent, self._prompts.notice("misfit", problem=problem), restarted=False)
+            self.revive(agent, Letter(self._prompts.notice("misfit", problem=problem)))
 
-    def child(self, parent: Agent, target: str) -> Agent:
-        child = parent.children.get(target) or self.agents.get(target)
-        if child is None or child.parent is not parent or child.deleted:
+    def child(self, parent: Agent, target: str, deleted: bool = False) -> Agent:
+        """The person may also name a root agent by its id."""
+        child = parent.named.get(target) or self.agents.get(target)
+        is_own = child and child.spec and (child.parent or self.person) is parent
+        if child is None or not is_own or (child.deleted and not deleted):
             raise HostError(f"there is no child {target!r}; rlm.list_subagents() shows them", "not_found")
         return child
 
+    async def get(self, agent: Agent, name: str) -> Any:
+        return await self._lives.get(agent, name)
+
+    async def saved(self, agent: Agent) -> None:
+        """Until what it had at the end of its last turn is saved."""
+        await self._lives.resting.saved(agent)
+
+    async def dismiss(self, agent: Agent) -> None:
+        """Stop it, save its variables and end its runtime."""
+        agent.cancel("it was closed")
+        await agent.wait()
+        self._lives.resting.dismiss(agent)
+        await self._lives.resting.closed(agent)
+
     async def result(self, agent: Agent) -> Any:
         await agent.wait()
+        if agent.state is State.NEW:
+            raise HostError(f"the agent {agent.name} has had no message yet; `send` it one", "not_found")
         if agent.error:
             raise HostError(str(agent.error), agent.error.code)
         return await self._store.read(lambda history: history.answer(agent.id))
 
     def retire(self, child: Agent) -> None:
         """Free its name. Its record stays."""
-        assert child.parent is not None
-        del child.parent.children[child.name]
+        if parent := child.parent:
+            del parent.children[child.id]
+            if parent.named.get(child.name) is child:
+                del parent.named[child.name]
+        self._lives.resting.dismiss(child, save=False)
         child.deleted = True
         child.cancel("it was deleted")
         child.announce()
@@ -118,20 +185,20 @@ class Tree:
         for agent in self._living.values():
             agent.cancel("the session closed")
         await self.wait()
+        await self._lives.resting.close()
         for root in self.roots:
             await root.tasks.close()
 
     def _add(self, agent: Agent) -> Agent:
         self.agents[agent.id] = agent
         if agent.parent and not agent.deleted:
-            agent.parent.children[agent.name] = agent
+            agent.parent.children[agent.id] = agent.parent.named[agent.name] = agent
         return agent
-
-    def _start(self, agent: Agent, follow_up: str | None = None, restarted: bool = False) -> None:
-        life = self._lives.begin(agent, follow_up, restarted)
-        self._living[life] = agent
-        life.add_done_callback(self._living.pop)
 
     def _note_activity(self, event: Activity) -> None:
         agent = self.agents[event.agent_id]
         agent.step, agent.text = event.step, event.text
+
+
+def _is_at_work(parent: Agent, name: str) -> bool:
+    return name in parent.named and parent.named[name].listening

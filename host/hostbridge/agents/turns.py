@@ -4,21 +4,24 @@ import asyncio
 import contextlib
 from collections.abc import Sequence
 
+from ..records.messages import Image
 from .agent import Agent
-from .conversation import Conversation, Hooks
+from .conversation import Conversation, Hooks, Recovered
 from .family import Family
+from .variables import Variables
 
 _CHILDREN_NAMED = 50
 
 
 class Turns(Hooks):
-    def __init__(self, agent: Agent, families: Sequence[Family]) -> None:
+    def __init__(self, agent: Agent, families: Sequence[Family], variables: Variables) -> None:
         self._agent = agent
+        self._variables = variables
         self._families = families
 
-    async def run(self, conversation: Conversation, follow_up: str | None) -> None:
+    async def run(self, conversation: Conversation, text: str | None = None, images: Sequence[Image] = ()) -> None:
         """Until the last answer. This returns in the turn of the loop in which it saw that no message waits."""
-        await conversation.send(follow_up)
+        await conversation.send(text, images)
         while await self._more_to_do(conversation):
             await conversation.send()
 
@@ -31,6 +34,9 @@ class Turns(Hooks):
 
     async def make_room(self, conversation: Conversation) -> bool:
         return any([await family.make_room(self._agent, conversation) for family in self._families])
+
+    async def recover(self) -> Recovered:
+        return await self._variables.recover()
 
     def children(self) -> list[str]:
         return [f"{child.name} ({child.status})" for child in self._agent.children.values()][-_CHILDREN_NAMED:]

@@ -39,6 +39,7 @@ class Situation(NamedTuple):
     seen_context: bool  # there is none, it was shown whole, or a cell has looked at it
     children_at_work: bool  # an answer would cancel them
     refused: str | None  # the reply before this one, if it was sent back
+    chats: bool = False  # a person reads its replies, which may well show code and commands
 
 
 class Sight:
@@ -85,7 +86,7 @@ def judge(reply: Message, situation: Situation) -> Run | Answer | AskAgain:
     if not situation.seen_context:
         return AskAgain("unseen_context")
     if not insists:
-        if "finish(" in prose or any(block.language in _SHELLS for block in blocks):
+        if "finish(" in prose or (any(block.language in _SHELLS for block in blocks) and not situation.chats):
             return AskAgain("maybe_code")
         if _ANNOUNCEMENT.search(ending.strip()[-_CLOSING_CHARS:] or prose.rstrip(": \n")[-_CLOSING_CHARS:]):
             return AskAgain("maybe_unfinished")
@@ -134,7 +135,12 @@ def _attempt_at_code(
     finishes = any(code.uses(cell, "finish") for cell in run.cells)
     if situation.has_called:
         # It may be quoting code that it has run, which must not run twice.
-        return None if insists and not finishes else AskAgain("unreadable_call" if finishes else "maybe_code")
+        explains = (
+            situation.chats and (words := prose.rstrip(": \n")) and not _ANNOUNCEMENT.search(words[-_CLOSING_CHARS:])
+        )
+        if (insists or explains) and not finishes:
+            return None
+        return AskAgain("unreadable_call" if finishes else "maybe_code")
     # Perhaps this model, or its server, cannot call a tool.
     meant = finishes or situation.refused is not None or any(code.uses(cell, "context") for cell in run.cells)
     return run if meant else AskAgain("fence_not_run")

@@ -21,6 +21,7 @@ from ..config import ConfigError, sources
 from ..kernels.approvals import KernelApprover
 from ..kernels.bridge import Bridge
 from ..processes.streams import PacketStream
+from ..runtimes.here import PersonPort
 from ..util.secrets import redact
 from .host import Host
 
@@ -51,7 +52,8 @@ async def serve(lifeline: socket.socket) -> None:
         host = None
         try:
             host = await exits.enter_async_context(Host(sources.load(), approver=approver))
-            port, greeting = host.broker, {"skills": host.skills.index(with_folders=True), "keys": host.key_variables}
+            port = PersonPort(host.broker, host.here)
+            greeting = {"skills": host.skills.index(with_folders=True), "keys": host.key_variables}
             approver.broker = host.broker
         except ConfigError as error:
             logging.getLogger("hostbridge").error("%s", redact(str(error)))

@@ -27,7 +27,9 @@ from ..config.sources import LOCAL_FILE, Loaded
 from ..handlers.agents import Agents
 from ..handlers.batches import KeptWork
 from ..handlers.budget import Budget
+from ..handlers.chat import Chat
 from ..handlers.compaction import Compaction
+from ..handlers.conversations import Conversations
 from ..handlers.describe import describe
 from ..handlers.goals import Goals
 from ..handlers.messages import Messages
@@ -47,8 +49,10 @@ from ..processes.schemas import SchemaChecker
 from ..processes.template import ForkTemplate
 from ..records.events import Events
 from ..records.rows import SessionRow
+from ..reports import record
 from ..reports.live import CellViews, Stalls
 from ..runtimes.admission import RuntimeAdmission
+from ..runtimes.here import HereRuntime
 from ..runtimes.local import LocalRuntimes
 from ..runtimes.runtime import Runtimes
 from ..sandbox.run.service import Sandboxes
@@ -125,6 +129,8 @@ class Host:
         self.admission = Admission(config, self.catalog, self.ledger, self.schemas, runtimes, self.contexts)
         prompts = Prompts(config.agents.templates)
         self.families: list[Family] = []
+        self.here: dict[str, HereRuntime] = {}  # agents whose cells the person's kernel is running
+        self.briefings = Briefings(config, self.catalog, self.table, self.skills, prompts)
         lives = Lives(
             config.agents,
             self.broker,
@@ -134,11 +140,16 @@ class Host:
             self.models,
             self.ledger,
             self.schemas,
-            Briefings(config, self.catalog, self.table, self.skills, prompts),
+            self.briefings,
             store,
+            self.contexts,
+            self.keeper,
             self.families,
         )
         self.tree = Tree(self.broker, lives, store, prompts)
+        self.conversations = Conversations(
+            self.tree, self.admission, self.briefings, self.keeper, store, events, self.folder, record.of_agent
+        )
         self.stalls = Stalls(events)
         CellViews(self.tree.agents, events, self.stalls)
         self.families += self._families(prompts)
@@ -193,6 +204,8 @@ class Host:
         config, agents, features = self.config, self.tree.agents, self.config.features
         yield (kept := KeptWork(agents, Batches(self.store), self.folder))
         yield Agents(self.tree, self.admission, self.store, self.events, kept, self._tools_digest)
+        yield self.conversations
+        yield Chat(self.tree, self.admission, self.briefings, self.store, self.conversations, self.here)
         yield Budget(agents, self.ledger, self.events)
         yield Models(
             agents,

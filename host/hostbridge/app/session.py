@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import Any, Self
 
 from hostbridge_protocol import answers, contexts
+from hostbridge_protocol.client.child import Child
 from hostbridge_protocol.errors import HostError
 
 from ..agents.admission import ChildOptions
-from ..agents.agent import Agent
+from ..agents.agent import Agent, Turn
+from ..agents.lives import Letter
 from ..broker.approval import Approver
 from ..config import sources, validated
 from ..records.cells import Cell
@@ -23,6 +25,7 @@ from ..runtimes.runtime import RuntimeSpec
 from ..store.database import Database
 from ..store.history import History
 from ..util.threads import in_thread
+from .agent import SessionChild
 from .host import Host, Resumed
 from .sandbox import Sandbox
 
@@ -94,7 +97,7 @@ class Session:
 
     @property
     def roots(self) -> list[Agent]:
-        """The agents that `ask` has started, oldest first."""
+        """The agents that `ask` and `agent` have started, oldest first."""
         return [agent for agent in self._host.tree.roots if agent.spec] if self._made else []
 
     async def __aenter__(self) -> Self:
@@ -102,7 +105,7 @@ class Session:
             self._made = self._make_host(await in_thread(partial(_look_up, self._resume)))
         host = self._host
         self._runner = CellRunner(
-            partial(PersonRuntime, host.kernel_template, host.folder, host.key_variables),
+            partial(PersonRuntime, host.kernel_template, host.folder, host.key_variables, host.here),
             host.broker,
             lambda: RuntimeSpec(skills=host.skills.index(with_folders=True)),
         )
@@ -165,13 +168,9 @@ class Session:
 
     async def ask(self, prompt: str, *, context: Any = None, output_schema: Any = None, **options: Any) -> Any:
         """Start a root agent in a runtime of its own, and return its answer. The options are `rlm.run`'s."""
-        self._check_open()
-        admission = self._host.admission
-        checked = validated(ChildOptions, {**options, "output_schema": answers.json_schema(output_schema)}, "ask()")
-        spec = await admission.admit(prompt, checked, None, None)
-        if context is not None:
-            checked.context_handle = (await admission.contexts.put(context)).handle
+        checked, admission = await self._options(context, output_schema, options, "ask()"), self._host.admission
         with admission.contexts.offered([checked.context_handle]) as offer:
+            spec = await admission.admit(prompt, checked, None, None)
             root = self._host.tree.spawn(await admission.with_context(spec, checked, offer), None, checked.name)
 
         async def send_back(problem: str) -> Any:
@@ -180,21 +179,41 @@ class Session:
 
         return await answers.mended(await self._see_through(root), output_schema, send_back)
 
+    async def agent(self, *, context: Any = None, output_schema: Any = None, **options: Any) -> Child:
+        """A root agent that waits for messages: `await agent.send(prompt, variables={"df": df})`."""
+        checked, host = await self._options(context, output_schema, options, "agent()"), self._host
+        root = await host.conversations.open(checked, None, None)
+        return SessionChild(root, host.broker, host.store, host.contexts, output_schema)
+
     async def resume(self, prompt: str | None = None) -> Any:
-        """Let the last root agent go on from where it stopped, or with a new `prompt`, and return its answer."""
+        """Let the last root agent go on from where it stopped, or with a new `prompt`, and return its answer.
+
+        In a session that has none, such as a notebook's, the last conversation goes on.
+        """
         self._check_open()
-        if not self.roots:
-            raise HostError("this session has no root agent; only `ask` starts one", "not_found")
-        root = self.roots[-1]
-        if root.life and prompt:
+        chats = [child for child in self._host.tree.person.children.values() if child.converses]
+        if not (begun := [agent for agent in self.roots or chats if agent.status != "idle"]):
+            raise HostError("this session has no root agent and no conversation; `ask` starts one", "not_found")
+        root = begun[-1]
+        if root.listening and prompt and root.parent is None:
             raise HostError("the root agent is still at work", "conflict")
-        if not root.life and (prompt or root.status != "completed"):
-            self._host.tree.revive(root, prompt)
-        return await self._see_through(root)
+        async with root.floor:
+            if prompt or not root.listening:
+                await root.wait()
+            if not root.life and (prompt or root.status != "completed"):
+                self._host.tree.revive(root, Letter(prompt, Turn(text=prompt)) if prompt else None)
+            return await self._see_through(root)
 
     async def wait(self) -> None:
         """Until every agent has ended."""
         await self._host.tree.wait()
+
+    async def _options(self, context: Any, output_schema: Any, options: dict[str, Any], method: str) -> ChildOptions:
+        self._check_open()
+        checked = validated(ChildOptions, {**options, "output_schema": answers.json_schema(output_schema)}, method)
+        if context is not None:
+            checked.context_handle = (await self._host.contexts.put(context)).handle
+        return checked
 
     async def _see_through(self, root: Agent) -> Any:
         try:

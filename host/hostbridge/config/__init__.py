@@ -41,6 +41,7 @@ class AgentsConfig(Section):
     cell_timeout_s: Amount = 300
     memory_mb: Positive = 2048
     scratch_mb: Positive = 1024
+    saved_mb: Count = 512
     saved_files_mb: Count = 100
     max_model_calls_in_flight: Positive = 64
     max_output_chars: Positive = 8000
@@ -99,6 +100,10 @@ class ModelsConfig(Section):
 
 class ApprovalConfig(Section):
     expires_s: Amount = 600
+
+
+class ChatConfig(Section):
+    approve: bool = True
 
 
 class FeaturesConfig(Section):
@@ -177,6 +182,7 @@ class Config(Section):
     budget: BudgetConfig = Field(default_factory=BudgetConfig)
     models: ModelsConfig = Field(default_factory=ModelsConfig)
     approval: ApprovalConfig = Field(default_factory=ApprovalConfig)
+    chat: ChatConfig = Field(default_factory=ChatConfig)
     features: FeaturesConfig = Field(default_factory=FeaturesConfig)
     sandbox: SandboxConfig = Field(default_factory=SandboxConfig)
     mcp: dict[Annotated[str, Field(pattern=r"^[A-Za-z][\w-]*$")], McpServerConfig] = {}

@@ -1,7 +1,7 @@
 """`rlm.*`: sub-agents."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Annotated, Any
 
@@ -12,27 +12,21 @@ from hostbridge_protocol.envelopes import Envelope
 from hostbridge_protocol.errors import HostError
 
 from ..agents.admission import Admission, ChildOptions, ContextOptions
-from ..agents.agent import Agent, Fields
+from ..agents.agent import DEAD_ENDS, Agent, Fields
 from ..agents.family import Family
 from ..agents.tree import MAX_WAITING, Tree
 from ..broker.context import Context
 from ..broker.handler import handler
-from ..records.agents import AgentSpec, Status
+from ..records.agents import AgentSpec
 from ..records.events import Events
+from ..store import conversations
+from ..store.batches import Batch
 from ..store.store import Store
 from .batches import KeptWork
+from .children import ChildFacts, Text, facts, own_child, see_through
 from .waits import waiting
 
-Text = Annotated[str, Field(min_length=1)]
 _CELLS_SHOWN = 50
-
-
-class ChildFacts(Fields):
-    rlm_child_id: str
-    name: str
-    session_dir: str
-    model: str
-    status: Status
 
 
 class Subagents(Fields):
@@ -59,7 +53,7 @@ class Agents(Family):
     @handler("rlm.run")
     async def run(self, prompt: Text, ctx: Context, kwargs: ChildOptions | None = None) -> ChildFacts:
         """Start a sub-agent, and reply as soon as it is admitted."""
-        return self._facts(await self._spawn(prompt, kwargs, ctx), ctx)
+        return facts(await self._spawn(prompt, kwargs, ctx), self._store, ctx)
 
     @handler("rlm.result", effect="pure", timeout_s=None)
     async def result(self, target: str, ctx: Context) -> Any:
@@ -77,20 +71,17 @@ class Agents(Family):
         With `with_id` the reply is `answer` and `rlm_child_id`. With `show` a person is sent its steps, as events.
         """
         child = await self._spawn(prompt, kwargs, ctx)
-        await self._see_through([child], ctx, turn=show)
+        await see_through(self._events, [child], ctx, turn=show)
         answer = await self._tree.result(child)
         return {"answer": answer, "rlm_child_id": child.id} if with_id else answer
 
     @handler("rlm.mend", timeout_s=None)
     async def mend(self, target: str, problem: Annotated[str, Field(max_length=10_000)], ctx: Context) -> Any:
         """Send a child's answer back to it with what is wrong, and wait for the next one."""
-        caller = self.caller(ctx)
-        child = self._tree.child(caller, target)
-        self._tree.check_room(caller, [None])
-        if ctx.run_id and (child.spec is None or not set(child.spec.ceiling or ["*"]) <= set(ctx.handlers)):
-            raise HostError("a Run can set to work only an agent that has no more than its own grants", "denied")
+        child = own_child(self._tree, ctx, target)
+        self._tree.check_room(child.parent, [None])
         self._tree.mend(child, problem)
-        await self._see_through([child], ctx)
+        await see_through(self._events, [child], ctx)
         return await self._tree.result(child)
 
     @handler("rlm.map", timeout_s=None)
@@ -105,7 +96,6 @@ class Agents(Family):
     ) -> list[dict[str, Any]]:
         """Start one sub-agent per item, and reply with each one's `ok` or `error` envelope, in order."""
         tree, parent, options = self._tree, self.caller(ctx), kwargs or ChildOptions()
-        names = [options.name and f"{options.name}-{index}" for index in range(len(items))]
         replies: list[Envelope] = [{}] * len(items)
         async with contextlib.AsyncExitStack() as exits:
             offered = exits.enter_context(self._admission.contexts.offered(item.context_handle for item in items))
@@ -117,18 +107,13 @@ class Agents(Family):
             request = partial(self._request, common, specs, options.name)
             batch = await exits.enter_async_context(self._kept.keeping(ctx, replies, request, fresh, checked))
             kept = batch.answers if batch else {}
-            missing = [at for at in range(len(items)) if at not in kept]
-            for earlier in (parent.children.get(names[at] or "") for at in missing):
-                if batch and earlier and earlier.life is None and (kept or earlier.error):  # of the run before
-                    tree.retire(earlier)
-            tree.check_room(parent, [names[at] for at in missing])  # all of them start, or none
-            children = {at: tree.spawn(specs[at], parent, names[at]) for at in missing}
-            if batch:
-                for at, child in children.items():
-                    batch.assigned(at, child.id)
-                for at, answer in kept.items():
-                    replies[at] = envelopes.success(answer) | {"rlm_child_id": batch.agents.get(at)}
-            await self._see_through(list(children.values()), ctx, len(kept))
+            missing = {at: spec for at, spec in enumerate(specs) if at not in kept}
+            children = await self._children_of(
+                batch, parent, missing, tree.item_names(parent, options.name, len(items))
+            )
+            for at, answer in kept.items():
+                replies[at] = envelopes.success(answer) | {"rlm_child_id": batch and batch.agents.get(at)}
+            await see_through(self._events, list(children.values()), ctx, len(kept))
             answers = await self._store.read(lambda history: [history.answer(one.id) for one in children.values()])
             for (at, child), answer in zip(children.items(), answers, strict=True):
                 outcome = envelopes.failure(child.error) if child.error else envelopes.success(answer)
@@ -141,8 +126,13 @@ class Agents(Family):
         child = self._tree.child(self.caller(ctx), target)
         if child.life is None and child.error:
             self._tree.check_room(child.parent, [None])
-            self._tree.revive(child, restarted=False)
-        return self._facts(child, ctx)
+            self._tree.revive(child)
+        return facts(child, self._store, ctx)
+
+    @handler("rlm.status", effect="pure")
+    async def status(self, target: str, ctx: Context) -> ChildFacts:
+        """A child's status, and its usage with that of all below it."""
+        return facts(self._tree.child(self.caller(ctx), target, deleted=True), self._store, ctx)
 
     @handler("rlm.cancel")
     async def cancel(self, target: str, ctx: Context) -> ChildFacts:
@@ -150,12 +140,12 @@ class Agents(Family):
         child = self._tree.child(self.caller(ctx), target)
         child.cancel("its parent asked")
         await child.wait()
-        return self._facts(child, ctx)
+        return facts(child, self._store, ctx)
 
     @handler("rlm.list_subagents", effect="pure")
     async def list_subagents(self, ctx: Context) -> Subagents:
         """The caller's children, oldest first."""
-        return Subagents(subagents=[self._facts(child, ctx) for child in self.caller(ctx).children.values()])
+        return Subagents(subagents=[facts(child, self._store, ctx) for child in self.caller(ctx).children.values()])
 
     @handler("rlm.delete_subagent")
     async def delete_subagent(self, target: str, ctx: Context) -> Deleted:
@@ -163,7 +153,7 @@ class Agents(Family):
         child = self._tree.child(self.caller(ctx), target)
         self._tree.retire(child)
         await child.wait()
-        return Deleted(subagent=self._facts(child, ctx))
+        return Deleted(subagent=facts(child, self._store, ctx))
 
     @handler("rlm.inspect", effect="pure")
     async def inspect(self, target: str, ctx: Context) -> dict[str, Any]:
@@ -183,28 +173,34 @@ class Agents(Family):
         parent, options = self.caller(ctx), options or ChildOptions()
         with self._admission.contexts.offered([options.context_handle]) as offered:
             spec = await self._admission.admit(prompt, options, parent, ctx)
-            self._tree.check_room(parent, [options.name])
+            self._tree.check_room(parent, [None if parent.unclaimed else options.name])
             return self._tree.spawn(
                 await self._admission.with_context(spec, options, offered, parent), parent, options.name
             )
 
-    async def _see_through(self, children: Sequence[Agent], ctx: Context, kept: int = 0, turn: bool = False) -> None:
-        with waiting(self._events, ctx, children, kept=kept, turn=turn):
-            try:
-                for child in children:
-                    await child.wait()
-            finally:
-                for child in children:
-                    child.cancel("the request that waited for it was cancelled")
-
-    def _facts(self, child: Agent, ctx: Context) -> ChildFacts:
-        assert child.spec is not None
-        folder = self._store.folder
-        return ChildFacts(
-            rlm_child_id=child.id,
-            name=child.name,
-            # Relative to the state folder for an agent, which is told no host path.
-            session_dir=f"sessions/{folder.name}" if not ctx.caller.is_person else str(folder),
-            model=child.spec.model,
-            status=child.status,
-        )
+    async def _children_of(
+        self, batch: Batch | None, parent: Agent, specs: Mapping[int, AgentSpec], names: Sequence[str]
+    ) -> dict[int, Agent]:
+        """A child of an earlier run that was stopped goes on from its last step, here or as a copy."""
+        tree, before = self._tree, {at: batch.agents[at] for at in specs if batch and at in batch.agents}
+        children = {at: tree.agents[one] for at, one in before.items() if one in tree.agents}
+        if foreign := [one for at, one in before.items() if at not in children]:
+            found = await self._store.read(partial(conversations.with_progress, foreign))
+            for at, one in before.items():
+                if batch and one in found and found[one].error not in DEAD_ENDS:
+                    children[at] = await tree.adopt(found[one], specs[at], parent, names[at])
+                    batch.assigned(at, children[at].id)
+        for child in children.values():
+            if not child.listening:
+                await child.wait()  # a Stop may still be ending it
+        children = {at: child for at, child in children.items() if child.is_of_use}
+        new = [at for at in specs if at not in children]
+        tree.check_room(parent, [None] * len(children) + [None if parent.unclaimed else names[at] for at in new])
+        for child in children.values():  # from here on all of them start, or none
+            if child.can_go_on:
+                tree.revive(child)
+        for at in new:
+            children[at] = tree.spawn(specs[at], parent, names[at])
+            if batch:
+                batch.assigned(at, children[at].id)
+        return children

@@ -170,8 +170,8 @@ def _the_one(sender: Agent, role: Role | None, name: str | None) -> tuple[Role, 
     if role == "parent" and sender.parent:
         return role, sender.parent
     found = [(kin, one) for kin, one in _relatives(sender) if kin == role and name in (None, one.name, one.id)]
-    if len(found) > 1:
+    if len(found) > 1 and name is None:
         raise HostError(f"there are {len(found)} of the role {role}; give receiver_name", "invalid_arguments")
     if not found:
         raise HostError(f"the caller has no {role}{f' {name!r}' if name else ''}", "not_found")
-    return found[0]
+    return found[-1]  # a name can be used again once its child has ended

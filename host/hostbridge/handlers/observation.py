@@ -86,7 +86,7 @@ class Observation(Family):
 
     def _find(self, ctx: Context, target: str) -> Agent:
         caller = self.caller(ctx)
-        if known := caller.children.get(target) or self.agents.get(target):
+        if known := caller.named.get(target) or self.agents.get(target):
             found = [known] if known.root is caller.root else []
         else:
             found = [agent for agent in caller.root.subtree() if agent.name == target]

@@ -9,7 +9,7 @@ from hostbridge_protocol.runs import RuntimeName
 
 from .messages import Thinking
 
-Status = Literal["queued", "running", "completed", "failed", "cancelled"]
+Status = Literal["idle", "queued", "running", "completed", "failed", "cancelled"]
 UNFINISHED = ("queued", "running")
 
 
@@ -25,7 +25,7 @@ class ContextRef(BaseModel):
 
 
 class AgentSpec(BaseModel):
-    """It never changes, and a resume starts from it. The store and `sessions show` call it `task`."""
+    """A resume starts from it. The store and `sessions show` call it `task`. Only its model can change."""
 
     model_config = ConfigDict(frozen=True, defer_build=True)
 
@@ -39,3 +39,5 @@ class AgentSpec(BaseModel):
     cell_id: str | None = None
     cell_source: str | None = None
     ceiling: list[str] | None = None  # the Plan of the Run that started it, if one did
+    conversation: bool = False  # it was made to take messages, and `prompt` is the first
+    folder: str | None = None  # where a person began that conversation

@@ -15,7 +15,7 @@ _ROWS = 12
 _REDRAW_S = 0.25
 _BRIEF_S = 3
 _LOG_AFTER_S, _LOG_EVERY_S = 2, 60
-_ORDER = {"running": 0, "failed": 1, "cancelled": 2, "queued": 3, "completed": 4}
+_ORDER = {"running": 0, "failed": 1, "cancelled": 2, "queued": 3, "completed": 4, "idle": 5}
 
 _log = logging.getLogger("hostbridge")
 

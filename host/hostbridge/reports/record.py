@@ -6,7 +6,9 @@ from typing import Any
 from hostbridge_protocol import values
 
 from ..records.rows import AgentRow, ModelCallRow, ReceiptRow, SessionRow
+from ..store.blobs import each_text
 from ..store.history import History
+from ..util.secrets import redact
 
 
 def summary(session: SessionRow) -> dict[str, Any]:
@@ -28,6 +30,19 @@ def pieces(history: History, session_id: str) -> Iterator[str]:
             yield f"{',' * bool(number)}\n{text}".replace("\n", "\n    ")
         yield "\n  ]"
     yield "\n}\n"
+
+
+def of_agent(agent_id: str, history: History) -> dict[str, Any]:
+    """With its model calls, and the same for each of its children. Secrets are redacted as in an error."""
+    session_id = history.session_of(agent_id)
+    records: dict[str | None, dict[str, Any]] = {}
+    for agent in history.agents(session_id):
+        if agent.id == agent_id or agent.parent_id in records:
+            calls = [_model_call(call) for call in history.model_calls(session_id, agent.id)]
+            records[agent.id] = {**_agent(history, agent), "model_calls": calls, "children": []}
+            if agent.id != agent_id:
+                records[agent.parent_id]["children"].append(records[agent.id])
+    return dict(each_text(records[agent_id], redact))
 
 
 def _agent(history: History, agent: AgentRow) -> dict[str, Any]:

@@ -10,13 +10,17 @@ from ..broker.port import Port
 from ..kernels.kernel import Kernel
 from ..processes.template import ForkTemplate
 from ..records.cells import Cell, CellStatus, Collector
+from .here import HereRuntime, PersonPort
 from .runtime import RuntimeSpec
 
 
 class PersonRuntime:
     holds_anything = False  # nothing of a person's is saved
 
-    def __init__(self, template: ForkTemplate, folder: str, key_variables: list[str]) -> None:
+    def __init__(
+        self, template: ForkTemplate, folder: str, key_variables: list[str], here: dict[str, HereRuntime]
+    ) -> None:
+        self._here = here
         self._kernel = Kernel(template, {"env": without_keys(os.environ, key_variables), "cwd": folder})
 
     @property
@@ -25,7 +29,7 @@ class PersonRuntime:
 
     async def start(self, port: Port, spec: RuntimeSpec) -> None:
         await self._kernel.launch()
-        await self._kernel.attach(port, {"skills": spec.skills})
+        await self._kernel.attach(PersonPort(port, self._here), {"skills": spec.skills})
 
     async def execute(self, code: str, outputs: Collector | None = None) -> Cell:
         return await self._kernel.execute(code, outputs)

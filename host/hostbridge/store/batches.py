@@ -17,7 +17,7 @@ class Batch:
     def __init__(self, batches: "Batches", batch_id: str, kept: dict[int, Any], agents: dict[int, str]) -> None:
         self.id = batch_id
         self.answers = kept  # that an earlier run got, by position
-        self.agents = agents  # who gave them, in a map
+        self.agents = agents  # who was set to work on each item, in a map
         self._batches = batches
 
     def answered(self, position: int, answer: Any) -> None:
@@ -79,8 +79,8 @@ class Batches:
     def _with_items(self, batch_id: str, history: History) -> Batch:
         rows = history.database.query(
             "SELECT position, agent_id, ifnull(items.answer, agents.answer) AS packet FROM batch_items items "
-            "LEFT JOIN agents ON agents.id = agent_id AND status = 'completed' WHERE batch_id = ? AND packet NOTNULL",
+            "LEFT JOIN agents ON agents.id = agent_id AND status = 'completed' WHERE batch_id = ?",
             batch_id,
         )
-        kept = {row["position"]: answers.unpack(row["packet"]) for row in rows}
+        kept = {row["position"]: answers.unpack(row["packet"]) for row in rows if row["packet"]}
         return Batch(self, batch_id, kept, {row["position"]: row["agent_id"] for row in rows if row["agent_id"]})

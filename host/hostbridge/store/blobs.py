@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -52,7 +53,7 @@ class BlobWriter:
 
         def encode(parameter: Any) -> Any:
             if type(parameter) is Json:
-                return json.dumps(_each_text(parameter.data, shorten))
+                return json.dumps(each_text(parameter.data, shorten))
             if type(parameter) is Long:
                 return shorten(parameter.value)
             return parameter
@@ -78,12 +79,17 @@ class BlobReader(NamedTuple):
 
     def json(self, text: str | None) -> Any:
         data = text and json.loads(text)
-        return _each_text(data, self.text) if text and _ESCAPED_MARK in text else data
+        return each_text(data, self.text) if text and _ESCAPED_MARK in text else data
 
 
-def _each_text(data: Any, change: Callable[[str], str]) -> Any:
+def named_in(column: str) -> list[str]:
+    """The hashes of the blobs that a column's text may stand for."""
+    return re.findall(r"blob:([0-9a-f]{32})", column)
+
+
+def each_text(data: Any, change: Callable[[str], str]) -> Any:
     if isinstance(data, str):
         return change(data)
     if isinstance(data, dict):
-        return {key: _each_text(item, change) for key, item in data.items()}
-    return [_each_text(item, change) for item in data] if isinstance(data, list | tuple) else data
+        return {key: each_text(item, change) for key, item in data.items()}
+    return [each_text(item, change) for item in data] if isinstance(data, list | tuple) else data

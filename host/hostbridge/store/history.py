@@ -61,6 +61,10 @@ class History:
         settings = json.loads(row["settings"])
         return SessionRow(session_id, row["created"], status, prompt, len(agents), usage, row["seconds"], settings)
 
+    def session_of(self, agent_id: str) -> str:
+        rows = self._query("SELECT session_id FROM agents WHERE id = ?", agent_id)
+        return str(rows[0]["session_id"]) if rows else ""
+
     def person_id(self, session_id: str) -> str | None:
         rows = self._query("SELECT id FROM agents WHERE session_id = ? AND task IS NULL LIMIT 1", session_id)
         return rows[0]["id"] if rows else None
@@ -126,9 +130,9 @@ class History:
                 receipt.dispatched = bool(receipt.dispatched)
                 yield ReceiptRow(session_id, row["agent_id"], row["run_id"], row["time"], receipt)
 
-    def model_calls(self, session_id: str) -> Iterator[ModelCallRow]:
-        blobs = self._blobs(session_id)
-        for row in self.database.pages("model_calls", "session_id = ?", session_id, size=50):
+    def model_calls(self, session_id: str, agent_id: str | None = None) -> Iterator[ModelCallRow]:
+        blobs, where = self._blobs(session_id), "agent_id = ?" if agent_id else "session_id = ?"
+        for row in self.database.pages("model_calls", where, agent_id or session_id, size=50):
             prompts = self._query("SELECT body FROM prompts WHERE call_id = ?", row["id"])
             yield ModelCallRow(
                 **{name: row[name] for name in ("agent_id", "model", "started", "ended")},
@@ -184,8 +188,7 @@ class History:
         return BlobReader(self.database, session_id)
 
     def _blobs_of(self, agent_id: str) -> BlobReader:
-        rows = self._query("SELECT session_id FROM agents WHERE id = ?", agent_id)
-        return self._blobs(rows[0]["session_id"] if rows else "")
+        return self._blobs(self.session_of(agent_id))
 
 
 def _is_provisional(row: sqlite3.Row) -> bool:

@@ -12,6 +12,7 @@ class StoredReplies:
         return await self._store.read(lambda history: history.recorded("request_key = ?", "rowid DESC", 0, key))
 
     async def of_agent(self, agent_id: str, digest: str, before: float, skip: int) -> Recorded | None:
-        where = "agent_id = ? AND request_key BETWEEN ? || '-' AND ? || '.' AND started < ?"
-        facts = agent_id, digest, digest, before
+        since = "SELECT ifnull(max(value + 0), 0) FROM state WHERE agent_id = ? AND key = 'Since'"
+        where = f"agent_id = ? AND request_key BETWEEN ? || '-' AND ? || '.' AND started < ? AND started >= ({since})"
+        facts = agent_id, digest, digest, before, agent_id
         return await self._store.read(lambda history: history.recorded(where, "rowid", skip, *facts))

@@ -55,12 +55,13 @@ class Recorder:
 
     def _agent(self, event: events.AgentChanged) -> None:
         agent = event.agent
-        # Every agent is first announced as queued, and its spec never changes.
+        # Every agent is first announced as queued, and its spec changes at no other time.
         spec = Json(agent.spec.model_dump()) if agent.spec and agent.status == "queued" else None
         error = agent.error and json.dumps(agent.error._asdict())
         sql = (
             "INSERT INTO agents VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, NULL, ?) ON CONFLICT (id) DO UPDATE SET "
-            "status = excluded.status, deleted = excluded.deleted, ended = excluded.ended, error = excluded.error"
+            "status = excluded.status, deleted = excluded.deleted, ended = excluded.ended, error = excluded.error, "
+            "task = ifnull(excluded.task, task)"
         )
         row: list[Any] = [agent.id, self._session_id, agent.parent_id, agent.name, spec, agent.status, agent.deleted]
         row += [agent.started, agent.ended, error]

@@ -26,9 +26,12 @@ class Tasks:
         while self._running:
             await asyncio.wait(self._running)
 
-    async def close(self) -> None:
+    def cancel(self) -> None:
         for task in self._running:
             task.cancel()
+
+    async def close(self) -> None:
+        self.cancel()
         await self.wait()
 
     def _forget(self, task: asyncio.Task[Any]) -> None:
