@@ -22,9 +22,11 @@ from hostbridge_protocol.errors import HostError
 from . import agent
 from .approvals import Approvals
 from .cells import Cells
+from .chat import ChatMagics
 from .completion import stub_matcher
 from .displays import Displays
 from .magics import HostMagics
+from .outputs import Outputs
 from .transport import KernelTransport
 
 # The frontend that sent the cell. Subshells run cells side by side, so it cannot be an attribute.
@@ -40,6 +42,7 @@ class HostbridgeKernel(IPythonKernel):
         shell = self.shell
         assert shell is not None
         self.cells = Cells()
+        self.outputs: Outputs | None = None
         self.transport = KernelTransport(self, self.cells)
         self.api = CellApi(self.transport)
         self.approvals = Approvals(self, self.cells, self.transport)
@@ -52,6 +55,8 @@ class HostbridgeKernel(IPythonKernel):
         if self.for_agent:
             agent.adapt(shell, self.api)
         else:
+            self.outputs = Outputs(self.session)
+            shell.register_magics(ChatMagics(shell, self.api.client, self.cells, self.outputs))
             self.transport.on_event = Displays(shell, self.cells).show
             shell.set_custom_exc((HostError, asyncio.CancelledError, KeyboardInterrupt), _show_briefly)
 
@@ -89,6 +94,8 @@ class HostbridgeKernel(IPythonKernel):
         if "import" in code:
             await self.transport.host_started()  # it brings the names of the skills
         with self.cells.running(parent["header"]["msg_id"], code) as cell:
+            if self.outputs and not silent:
+                self.outputs.begin(cell.reference["id"], code)
             if allow_stdin:
                 cell.stdin = _sender.get(), parent
             try:
