@@ -93,7 +93,8 @@ def environment(home: str) -> dict[str, str]:
     """What a library should find as it loads in a confined process."""
     # On a large machine, a numerical library's buffers for a thread per core would fill the memory cap.
     threads = str(min(os.cpu_count() or 1, 4))
-    return {"HOME": home, "TMPDIR": home, "OMP_NUM_THREADS": threads, "OPENBLAS_NUM_THREADS": threads}
+    pool = {"ARROW_DEFAULT_MEMORY_POOL": "system"}  # Arrow's own takes 1 GB of the cap for pandas' first string
+    return {"HOME": home, "TMPDIR": home, "OMP_NUM_THREADS": threads, "OPENBLAS_NUM_THREADS": threads, **pool}
 
 
 def preload() -> None:
