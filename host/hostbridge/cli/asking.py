@@ -16,11 +16,12 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from hostbridge_protocol import contexts, values
+from hostbridge_protocol import contexts
 from hostbridge_protocol.views.markup import usage_text
 from hostbridge_protocol.views.tree import tree_text
 
 from ..app.session import Session
+from ..reports import answers
 from ..reports.live import View
 from .common import FILE, PATH, brief_errors, config_options, echo, put
 from .terminal import TerminalApprover
@@ -35,7 +36,7 @@ _REDRAW_S = 0.2
     "files",
     multiple=True,
     type=PATH,
-    help="A file for `context`; several make a dict. - is stdin.",
+    help="A file or folder for `context`; several make a dict. - is stdin.",
 )
 @click.option("--schema", type=FILE, help="A JSON Schema that the answer must fit.")
 @click.option("--model", help="Such as anthropic:NAME, openai:NAME, ollama:NAME or local:ID.")
@@ -95,7 +96,7 @@ def drive(work: Callable[[Session], Awaitable[Any]], **keywords: Any) -> None:
             answer = asyncio.run(run())
     except asyncio.CancelledError:
         raise click.Abort from None
-    echo(answer if isinstance(answer, str) else values.printable(answer))
+    echo(answers.as_text(answer))
 
 
 def _resume_command(session_id: str, config: Path | None, error: str) -> str:
@@ -106,8 +107,8 @@ def _resume_command(session_id: str, config: Path | None, error: str) -> str:
     return shlex.join(words)
 
 
-def _read_context(file: Path) -> str | bytes:
-    return contexts.from_file(sys.stdin.buffer.read() if str(file) == "-" else file.read_bytes(), file)
+def _read_context(file: Path) -> Any:
+    return contexts.from_file(sys.stdin.buffer.read(), file) if str(file) == "-" else contexts.with_files_read(file)
 
 
 def _read_json(file: Path) -> Any:

@@ -17,6 +17,7 @@ from ..records.cells import Output
 from ..records.rows import AgentRow, CellRow
 from ..store.history import History
 from ..util.files import PRIVATE, write_whole
+from . import answers
 
 _KERNELSPEC = {"name": "hostbridge", "display_name": "Python (hostbridge)", "language": "python"}
 
@@ -49,7 +50,7 @@ def notebooks(history: History, session_id: str, folder: Path) -> list[Path]:
     folder.mkdir(0o700, parents=True, exist_ok=True)
     documents = {}
     for agent in history.agents(session_id):
-        if cells := _cells(history, agent):
+        if cells := _cells(history, session_id, agent):
             name = re.sub(r"[^\w-]", "_", agent.name)[:40]
             path = folder / f"{name}-{agent.id.removeprefix('agent-')}.ipynb"
             if path.exists():
@@ -60,7 +61,7 @@ def notebooks(history: History, session_id: str, folder: Path) -> list[Path]:
     return list(documents)
 
 
-def _cells(history: History, agent: AgentRow) -> list[Any]:
+def _cells(history: History, session_id: str, agent: AgentRow) -> list[Any]:
     recorded = (_code_cell(cell, trusted=agent.spec is None) for cell in history.cells(agent.id))
     cells: list[Any] = []
     for message in history.messages(agent.id):
@@ -69,7 +70,7 @@ def _cells(history: History, agent: AgentRow) -> list[Any]:
         elif message.text and not (message.fenced and message.calls):
             cells.append(_quotation(message.role.capitalize(), message.text))
     cells += recorded
-    if agent.spec and (outcome := history.view(agent, 0)["outcome"]):
+    if agent.spec and (outcome := answers.view(history, session_id, agent, 0)["outcome"]):
         cells.append(_quotation("Answer" if agent.status == "completed" else "Error", outcome))
     return cells
 

@@ -19,6 +19,7 @@ from hostbridge_protocol.views.markup import (
 )
 
 from ..store.history import History
+from . import answers
 from .export import in_tree_order
 
 Shown = dict[str, Any]  # an agent, a cell or a call, as the protocol's views take it
@@ -37,7 +38,8 @@ def render(history: History, session_id: str) -> str:
     calls: dict[str, list[Shown]] = collections.defaultdict(list)
     for call in history.model_calls(session_id):
         calls[call.agent_id].append({"started": call.started, "ended": call.ended})
-    rows = [(depth, agent, history.view(agent)) for depth, agent in in_tree_order(history.agents(session_id))]
+    agents = in_tree_order(history.agents(session_id))
+    rows = [(depth, agent, answers.view(history, session_id, agent)) for depth, agent in agents]
     rows = [row for row in rows if row[1].spec or row[2]["cells"] or calls[row[1].id]]
     spans = [(view, depth, calls[agent.id], view["cells"]) for depth, agent, view in rows]
     moments = [

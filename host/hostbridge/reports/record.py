@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
-from hostbridge_protocol import values
+from hostbridge_protocol import contexts, values
 
 from ..records.rows import AgentRow, ModelCallRow, ReceiptRow, SessionRow
 from ..store.blobs import each_text
 from ..store.history import History
 from ..util.secrets import redact
+from . import answers
 
 
 def summary(session: SessionRow) -> dict[str, Any]:
@@ -18,7 +19,7 @@ def summary(session: SessionRow) -> dict[str, Any]:
 def pieces(history: History, session_id: str) -> Iterator[str]:
     """Joined, these are one JSON object."""
     lists: dict[str, Iterator[dict[str, Any]]] = {
-        "agents": (_agent(history, agent) for agent in history.agents(session_id)),
+        "agents": (_agent(history, agent, session_id) for agent in history.agents(session_id)),
         "receipts": map(_receipt, history.receipts(session_id)),
         "model_calls": map(_model_call, history.model_calls(session_id)),
     }
@@ -45,14 +46,19 @@ def of_agent(agent_id: str, history: History) -> dict[str, Any]:
     return dict(each_text(records[agent_id], redact))
 
 
-def _agent(history: History, agent: AgentRow) -> dict[str, Any]:
+def _agent(history: History, agent: AgentRow, blobs_of: str | None = None) -> dict[str, Any]:
+    """An answer in a blob is only described, unless `blobs_of` names its session: a live host decodes none."""
+    if blobs_of:
+        answer, found = answers.stored(history, blobs_of, agent.id)
+    elif found := contexts.marker(answer := history.answer(agent.id)):
+        answer = found.description
     return {
         **{key: value for key, value in agent._asdict().items() if key != "spec"},
         "task": agent.spec and agent.spec.model_dump(exclude_unset=True),
         "deleted": int(agent.deleted),
         "error": agent.error and agent.error._asdict(),
         "usage": agent.usage.to_dict(),
-        "answer": history.answer(agent.id),
+        **({"answer": answers.as_json(answer), "answer_data": found._asdict()} if found else {"answer": answer}),
         "messages": [message.to_dict() for message in history.messages(agent.id)],
         "cells": [cell._asdict() for cell in history.cells(agent.id)],
     }

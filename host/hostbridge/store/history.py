@@ -7,7 +7,7 @@ import sqlite3
 from collections.abc import Iterator
 from typing import Any
 
-from hostbridge_protocol import values
+from hostbridge_protocol import contexts, values
 from hostbridge_protocol.errors import HostError
 from hostbridge_protocol.runs import Receipt
 from hostbridge_protocol.text import clip
@@ -166,6 +166,7 @@ class History:
         outcome = agent.error.message if agent.error else ""
         if agent.status == "completed":
             answer = self.answer(agent.id)
+            answer = found.description if (found := contexts.marker(answer)) else answer
             outcome = answer if isinstance(answer, str) else values.printable(answer)
         return {
             "id": agent.id,
