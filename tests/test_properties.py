@@ -32,6 +32,7 @@ from hostbridge.sandbox.run import admission
 from hostbridge.sandbox.run.report import read_report
 from hostbridge.sandbox.workspace.capsule import CapsuleError
 from hostbridge_protocol import contexts, envelopes, framing, packets, values
+from hostbridge_protocol.data import transfer
 from hostbridge_protocol.text import HeadAndTail, plain
 
 settings.register_profile(
@@ -69,7 +70,7 @@ def test_a_value_survives_packing_and_a_packet(value):
 
 @given(VALUES)
 def test_a_context_survives_its_pieces(value):
-    pieces = list(contexts.pieces(value))
+    pieces = list(transfer.pieces(*contexts.encode(value)))
     assert repr(contexts.decode(pieces[0]["kind"], bytearray().join(piece["data"] for piece in pieces))) == repr(value)
 
 

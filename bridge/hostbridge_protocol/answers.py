@@ -12,13 +12,18 @@ _MOST_MENDS = 2
 
 
 def plain_value(value: Any) -> Any:
-    """For `finish`: a pydantic or numpy value as the plain one that it equals. Any other stays, to be refused."""
+    """Under a schema: a pydantic or numpy value as the plain one that it equals. Any other stays, to be refused."""
     if hasattr(value, "model_dump"):
         return value.model_dump(mode="json")
     # numpy would turn some dates and durations into integers.
     if type(value).__module__ == "numpy" and hasattr(value, "tolist") and value.dtype.kind in "biufSUO":
         return value.tolist() if value.dtype.char != "g" else value
     return value
+
+
+def plain_number(value: Any) -> Any:
+    """One of numpy's numbers as Python's, which it becomes with a schema and without."""
+    return plain_value(value) if type(value).__module__ == "numpy" and not hasattr(type(value), "__len__") else value
 
 
 def json_schema(output_schema: Any) -> Any:

@@ -8,22 +8,20 @@ import os
 import pickle
 import re
 import tempfile
-from collections.abc import Awaitable, Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from . import packets, previews, values
-from .data import folders, reading
+from .data import folders, reading, transfer
 from .data.folders import from_file as from_file
-from .data.nodes import Chunk
+from .data.transfer import PIECE as PIECE
+from .data.transfer import Request as Request
 from .data.writing import MAX_ANSWER_BYTES, MAX_TREE_BYTES, Writer
 from .errors import HostError
 from .text import one_line, without_surrogates
 
 # `dataframe` is a pickle, which only version 0.1 wrote.
 Kind = Literal["text", "bytes", "json", "dataframe", "data"]
-Request = Callable[[str, dict[str, Any]], Awaitable[Any]]
-PIECE = 4 << 20
 UNKNOWN = "this session has no context with that handle"
 HANDLE = re.compile(r"(text|bytes|json|dataframe|data)-[0-9a-f]{64}")
 _MARK = "$data"
@@ -48,12 +46,12 @@ def marker(reply: Any) -> Marker | None:
 
 async def upload(request: Request, value: Any, name: str = "context") -> str:
     """Send a value down, and return its handle. Paths in it go as their content. `name` is what refusals call it."""
-    return await _put(request, pieces(value, name))
+    return await transfer.put(request, *encode(value, name))
 
 
 async def download(request: Request, handle: str, own_context: bool = False) -> Any:
     """What this runtime's caller has sent. Only an agent's `own_context` may be a pickle: its parent wrote that."""
-    kind, data, _ = await _fetch(request, handle)
+    kind, data, _ = await transfer.fetch(request, handle)
     return pickle.loads(data) if own_context and kind == "dataframe" else decode(kind, data)
 
 
@@ -66,7 +64,7 @@ async def sendable(request: Request, value: Any, name: str = "the answer") -> An
         return writer.tree
     description = one_line(previews.line(value), 300)
     facts = {"kind": "data", "description": description, "needs": writer.needs}
-    return Marker(await _put(request, _pieces(facts, writer.chunks())), description).to_reply()
+    return Marker(await transfer.put(request, facts, writer.chunks(), shared=False), description).to_reply()
 
 
 async def received(request: Request, reply: Any) -> Any:
@@ -75,13 +73,19 @@ async def received(request: Request, reply: Any) -> Any:
         return reply
     if not found.handle.startswith("data-"):
         raise HostError("the answer is not in a format that is safe to read", "invalid_result")
-    _, data, folder = await _fetch(request, found.handle, MAX_ANSWER_BYTES)
+    _, data, folder = await transfer.fetch(request, found.handle, MAX_ANSWER_BYTES)
     return reading.decode(data, Path(folder) if folder else _own_folder(), MAX_TREE_BYTES)
 
 
-def is_json(value: Any) -> bool:
-    """A quick test. It says no to some values that are, such as a dict whose keys look like numbers."""
-    return value is None or type(value) in (str, bool) or values.exact_json(value) is not None
+def is_json(value: Any, convert: values.Convert | None = None) -> bool:
+    """Whether the wire is exact for it. It says no where it cannot tell quickly, as of keys that look like numbers."""
+    if value is None or type(value) in (str, bytes, bool):
+        return True
+    try:
+        text, _ = values.pack({"value": value}, convert)
+    except values.UnsendableError:
+        return False
+    return not values.may_have_changed_keys(text.decode()) and not marker(value)
 
 
 def with_files_read(value: Any) -> Any:
@@ -89,8 +93,8 @@ def with_files_read(value: Any) -> Any:
     return folders.content(value) if isinstance(value, Path) else value
 
 
-def pieces(value: Any, name: str = "context") -> Iterator[dict[str, Any]]:
-    """The payloads of `context.put`. In pieces, no process holds a second copy of a large text or array."""
+def encode(value: Any, name: str = "context") -> tuple[dict[str, Any], list[Any]]:
+    """What the host is told of a value that goes down, and the chunks of its blob."""
     value, needs = with_files_read(value), ""
     kind: Kind
     chunks: list[Any]
@@ -113,7 +117,7 @@ def pieces(value: Any, name: str = "context") -> Iterator[dict[str, Any]]:
         "preview": without_surrogates(shown.preview),
         "whole": shown.whole,
     }
-    return _pieces(facts | {"needs": needs} if needs else facts, chunks)
+    return facts | {"needs": needs} if needs else facts, chunks
 
 
 def decode(kind: Kind, data: bytearray | memoryview) -> Any:
@@ -133,40 +137,6 @@ def _replaced(value: Any, contents: dict[Path, Any]) -> Any:
     if isinstance(value, list | tuple):
         return [_replaced(item, contents) for item in value]
     return contents[value] if isinstance(value, Path) else value
-
-
-def _pieces(facts: dict[str, Any], chunks: Iterable[Chunk | str]) -> Iterator[dict[str, Any]]:
-    held: list[Chunk] = []
-    room = PIECE
-    for chunk in chunks:
-        whole, at = chunk if isinstance(chunk, str) else memoryview(chunk), 0
-        while at < len(whole):
-            if not room:
-                yield {**facts, "data": b"".join(held), "more": True}
-                held, room = [], PIECE
-            part = whole[at : at + room]
-            held.append(part.encode("utf-8", "surrogatepass") if isinstance(part, str) else part)
-            at, room = at + len(part), room - len(part)
-    yield {**facts, "data": b"".join(held), "more": False}
-
-
-async def _put(request: Request, payloads: Iterable[dict[str, Any]]) -> str:
-    name = None
-    for payload in payloads:
-        name = await request("context.put", {**payload, "upload": name})
-    return str(name)
-
-
-async def _fetch(request: Request, handle: str, limit: int | None = None) -> tuple[Kind, memoryview, str | None]:
-    """The blob's kind and bytes, and for a person the folder for its files."""
-    data = bytearray()
-    while True:
-        piece = await request("context.read", {"handle": handle, "offset": len(data)})
-        if limit and piece["size"] > limit:
-            raise HostError(f"the answer is {piece['size']:,} bytes, and the limit is {limit:,}", "too_large")
-        data += piece["data"]
-        if len(data) >= piece["size"]:
-            return piece["kind"], memoryview(data), piece.get("folder")
 
 
 def _own_folder() -> Path:

@@ -70,7 +70,11 @@ def exact_json(value: Any) -> str | None:
         text = _encode(value)
     except (TypeError, ValueError, RecursionError):
         return None
-    return None if _OTHER_KEYS_END.search(text) and _OTHER_KEY.search(text) else text
+    return None if may_have_changed_keys(text) else text
+
+
+def may_have_changed_keys(text: str) -> bool:
+    return bool(_OTHER_KEYS_END.search(text) and _OTHER_KEY.search(text))
 
 
 def loads(text: bytes) -> dict[str, Any]:

@@ -50,7 +50,7 @@ class CellApi:
 
     def finish(self, value: Any = None) -> NoReturn:
         """In an agent's cell: give `value` as the answer, and end the cell."""
-        if not contexts.is_json(value) and not self.client.host_request_sync("agent.wants_json"):
+        if not contexts.is_json(value, answers.plain_number) and not self.client.host_request_sync("agent.wants_json"):
             value = outcome(contexts.sendable(self.request, value))
         self.client.host_request_sync("agent.finish", {"value": value}, convert=answers.plain_value)
         raise Finished

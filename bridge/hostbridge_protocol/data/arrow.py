@@ -46,8 +46,19 @@ def decode(allowance: Allowance, part: memoryview) -> Any:
     for kind in _types(table.schema.types[0]):
         zone = getattr(kind, "tz", None)  # pandas would open a file that this names
         expect(not zone or ZONE_NAME.fullmatch(zone) or _OFFSET.fullmatch(zone), "a time zone has no proper name")
-    table.validate(full=True)
+    table.validate()
+    for chunk in table.column(0).chunks:
+        _as_bytes_if_ascii(chunk).validate(full=True)
     return table.column(0)
+
+
+def _as_bytes_if_ascii(chunk: Any) -> Any:
+    """Any cut of ASCII is UTF-8, so only its offsets are left to check. Arrow would check each string in turn."""
+    arrow = library("pyarrow")
+    if chunk.type == arrow.large_string() and (text := chunk.buffers()[2]) is not None:
+        is_ascii = library("numpy").frombuffer(text, "u1").max(initial=0) < 128
+        return chunk.view(arrow.large_binary()) if is_ascii else chunk
+    return chunk
 
 
 def _types(kind: Any) -> Iterator[Any]:

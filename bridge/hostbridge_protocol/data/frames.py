@@ -6,6 +6,7 @@ Arrow's own conversion changes labels, mixed columns and `freq`, and acts on met
 import contextlib
 import datetime as dt
 import itertools
+import math
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -175,7 +176,7 @@ def _with_extras(table: Any, attrs: dict[Any, Any], duplicates: bool) -> Any:
 def _frame(blocks: list[Any], index: Any, columns: Any, *extras: Any) -> Any:
     pandas, rows = library("pandas"), len(_labels(index))
     expect(all(len(block) == rows for block in blocks), "a frame's columns differ in length")
-    expect(all(block.ndim == 1 or block.shape[1] <= len(columns) for block in blocks), "a frame has too many columns")
+    expect(sum(math.prod(block.shape[1:]) for block in blocks) == len(columns), "a frame's columns lack labels")
     parts = [
         pandas.DataFrame(arrays.checked(block), copy=False) if block.ndim == 2 else _bare_series(block).to_frame()
         for block in blocks

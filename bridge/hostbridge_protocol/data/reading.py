@@ -2,6 +2,7 @@
 
 import collections
 import json
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -45,6 +46,7 @@ class _Reader:
         self._body = body
         self._folder = folder
         self._files = 0
+        self._allowance = Allowance(len(body))
         self._decoders = _DECODERS.copy()
         self._decoders.update(part=self._part, bytes=self._bytes, file=self._file, tree=self._tree)
 
@@ -53,9 +55,12 @@ class _Reader:
             return found
         tag, *fields = list.copy(found[TAG])
         if tag not in self._decoders and "frame" not in self._decoders:
-            self._decoders |= frames.decoders(Allowance(len(self._body)))
+            self._decoders |= frames.decoders(self._allowance)
         expect(tag in self._decoders, "it holds a type that this version does not know")
-        return self._decoders[tag](*fields)
+        value = self._decoders[tag](*fields)
+        if tag in ("npy", "objects") and not value.size:
+            self._allowance.spend(math.prod(filter(None, value.shape)))
+        return value
 
     def _part(self, size: int) -> memoryview:
         start = self.at + (-self.at % ALIGNMENT if size >= ALIGNMENT else 0)

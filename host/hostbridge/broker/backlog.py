@@ -20,6 +20,7 @@ class Backlog:
     """
 
     def __init__(self, send: Send, unread: Callable[[], int], end: Callable[[str], None] | None) -> None:
+        self.pid: int | None = None  # of a kernel that this host has started
         self._send = send
         self._unread = unread
         self._end = end

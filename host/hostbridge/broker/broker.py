@@ -146,6 +146,7 @@ class Broker:
             entry = self._admit(request.type, named, origin)
             origin = Origin(request.cell, origin.incomplete) if request.cell else origin
             context = Context(self, self.caller, handlers, origin, call.clock, partial(self._emit, call))
+            context.kernel_pid = send.pid if type(send) is Backlog else None
             arguments = entry.signature.arguments(request.payload, packed, context)
             self._spend(entry)
         except HostError as error:

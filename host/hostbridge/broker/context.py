@@ -18,7 +18,7 @@ from .port import Origin, Requests
 class Context:
     """A handler receives this in a parameter annotated `Context`."""
 
-    __slots__ = ("_broker", "_door", "_origin", "_send", "caller", "clock", "handlers")
+    __slots__ = ("_broker", "_door", "_origin", "_send", "caller", "clock", "handlers", "kernel_pid")
 
     def __init__(
         self,
@@ -32,6 +32,7 @@ class Context:
         self.caller = caller
         self.handlers = handlers  # those of the caller's Plan
         self.clock = clock
+        self.kernel_pid: int | None = None  # if the caller is a kernel that this host has started
         self._broker = broker
         self._origin = origin
         self._send = send

@@ -15,6 +15,8 @@ from ..broker.context import Context
 from ..broker.handler import Handler, handler
 from ..store.contexts import Contexts
 
+Count = Annotated[int, Field(ge=0)]
+
 
 class RuntimeNeeds(Family):
     def __init__(self, agents: Mapping[str, Agent], stored: Contexts) -> None:
@@ -61,14 +63,45 @@ class RuntimeNeeds(Family):
         """Store a piece of a value. Replies with the next piece's `upload`, or at the end with the handle."""
         return await self._contexts.take(kind, data, description, preview, whole, more, upload, needs, ctx.agent_id)
 
+    @handler("context.folder", effect="pure")
+    async def context_folder(self, ctx: Context) -> str | None:
+        """For a person, the folder in which to write a large value for `context.place`. Others send pieces."""
+        return str(self._contexts.folder()) if ctx.caller.is_person else None
+
+    @handler("context.place", effect="pure", audience="person")
+    async def place_context(
+        self,
+        handle: str,
+        description: str,
+        preview: str = "",
+        whole: bool = False,
+        needs: str = "",
+        draft: str | None = None,
+    ) -> bool:
+        """Store the value in the file `draft` of that folder. With no `draft`, say whether it is stored already."""
+        return self._contexts.place(handle, description, preview, whole, needs, draft)
+
     @handler("context.read", effect="pure")
-    async def read_context(self, handle: str, offset: Annotated[int, Field(ge=0)], ctx: Context) -> dict[str, Any]:
+    async def read_context(self, handle: str, offset: Count, ctx: Context) -> dict[str, Any]:
         """A piece of the caller's own context, or of a value that was sent to it."""
+        spec = self._reader(ctx, handle).spec
+        own = spec.context if spec and spec.context and spec.context.handle == handle else None
+        return await self._contexts.piece(handle, offset, ctx.caller.is_person, own)
+
+    @handler("context.pipe_in", effect="pure")
+    async def pipe_in(self, descriptor: Count, size: Count, shared: bool, ctx: Context) -> str | None:
+        """Begin an upload through a pipe of the calling kernel, for `context.put` to end. None if it cannot be."""
+        return self._contexts.pipe_in(ctx.kernel_pid, descriptor, size, shared) if ctx.kernel_pid else None
+
+    @handler("context.pipe_out", effect="pure")
+    async def pipe_out(self, descriptor: Count, handle: str, offset: Count, ctx: Context) -> bool:
+        """As `context.read`, but all the rest, and into a pipe of the calling kernel. False if it cannot be."""
+        self._reader(ctx, handle)
+        return ctx.kernel_pid is not None and self._contexts.pipe_out(ctx.kernel_pid, descriptor, handle, offset)
+
+    def _reader(self, ctx: Context, handle: str) -> Agent:
         agent = self.caller(ctx)
         # A Run gets no more than `rlm.result` would give it.
         if not (self._contexts.was_answered if ctx.run_id else self._contexts.holds)(agent.id, handle):
             raise HostError("that is not the caller's context, nor a value that was sent to it", "not_found")
-        own = agent.spec.context if agent.spec else None
-        return await self._contexts.piece(
-            handle, offset, ctx.caller.is_person, own if own and own.handle == handle else None
-        )
+        return agent

@@ -23,12 +23,14 @@ class Bridge:
         port: Port,
         greeting: Mapping[str, Any],
         end: Callable[[str], None] | None = None,
+        pid: int | None = None,
     ) -> None:
         self.attached = asyncio.Event()
         self.on_answer: Callable[[Envelope], None] = lambda data: None  # only a person's kernel is listened to
         self._port = port
         self._channel = Channel(info, "control", self._hear)
         self._replies = Backlog(self._reply, self._channel.unsent_bytes, end)
+        self._replies.pid = pid
         self._channel.send("host_attach", json.dumps({"version": envelopes.VERSION, **greeting}).encode())
 
     def close(self) -> None:

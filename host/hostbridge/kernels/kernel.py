@@ -67,7 +67,7 @@ class Kernel:
     async def attach(self, port: Port, greeting: Mapping[str, Any]) -> None:
         provisioner = self.manager.provisioner
         end = self.child.kill_for if provisioner.setup.get("policy") else None  # a person's kernel is never ended
-        self._bridge = Bridge(provisioner.info, port, greeting, end)
+        self._bridge = Bridge(provisioner.info, port, greeting, end, self.child.pid)
         await self._until(self._bridge.attached)
 
     async def execute(self, code: str, outputs: Collector | None = None, *, silent: bool = False) -> Cell:

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from . import answers, locks
+from .contexts import share_answer
 from .history import History
 from .store import Store
 
@@ -78,9 +79,12 @@ class Batches:
 
     def _with_items(self, batch_id: str, history: History) -> Batch:
         rows = history.database.query(
-            "SELECT position, agent_id, ifnull(items.answer, agents.answer) AS packet FROM batch_items items "
+            "SELECT position, agent_id, session_id, ifnull(items.answer, agents.answer) packet FROM batch_items items "
             "LEFT JOIN agents ON agents.id = agent_id AND status = 'completed' WHERE batch_id = ?",
             batch_id,
         )
         kept = {row["position"]: answers.unpack(row["packet"]) for row in rows if row["packet"]}
+        for row in rows:
+            if not share_answer(kept.get(row["position"]), row["session_id"], self._store.session_id):
+                del kept[row["position"]]
         return Batch(self, batch_id, kept, {row["position"]: row["agent_id"] for row in rows if row["agent_id"]})

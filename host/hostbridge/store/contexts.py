@@ -3,7 +3,6 @@
 import asyncio
 import collections
 import contextlib
-import hashlib
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
@@ -12,62 +11,25 @@ from pathlib import Path
 from typing import Any, cast
 
 from hostbridge_protocol import contexts, previews
+from hostbridge_protocol.data import transfer
 from hostbridge_protocol.errors import HostError
 from hostbridge_protocol.text import one_line, plain
 
+from ..processes import pipes
 from ..records.agents import ContextRef
 from ..records.events import AgentChanged, Events
-from ..util import paths
+from ..util import paths, threads
 from ..util.files import staged
 from ..util.threads import in_thread
 from . import locks
 from .loans import Loans
+from .uploads import SMALL_BYTES, Upload
 
 MAX_SESSION_BYTES = 64 << 30
 _MOST_UPLOADS = 1024
 _ABANDONED_S = 120
-_SMALL_BYTES = 1 << 18
-
-
-class _Upload:
-    """Each piece is hashed and written while the next is on its way."""
-
-    def __init__(self, folder: Path) -> None:
-        paths.private_folder(*folder.relative_to(paths.home()).parts)
-        self.size = 0
-        self.expiry: asyncio.TimerHandle | None = None
-        self._exits = contextlib.ExitStack()
-        self._file, self._publish = self._exits.enter_context(staged(folder, sync=False))
-        self._digest = hashlib.sha256()
-        self._working: asyncio.Future[Any] | None = None
-
-    async def add(self, data: bytes) -> None:
-        await self._settle()
-        self.size += len(data)
-        if len(data) < _SMALL_BYTES:
-            self._digest.update(data)
-            self._file.write(data)
-        else:
-            self._working = asyncio.gather(
-                *(in_thread(partial(take, data)) for take in (self._digest.update, self._file.write))
-            )
-
-    async def finish(self, kind: contexts.Kind) -> tuple[str, bool]:
-        """Its handle, and whether it is new."""
-        await self._settle()
-        handle = f"{kind}-{self._digest.hexdigest()}"
-        with contextlib.suppress(FileExistsError):
-            self._publish(handle)
-            return handle, True
-        return handle, False
-
-    def close(self) -> None:
-        with contextlib.suppress(OSError):
-            self._exits.close()
-
-    async def _settle(self) -> None:
-        if self._working:
-            await self._working
+_PIPES_OF_A_KERNEL = 2
+_FIRST_BYTES = 1 << 16
 
 
 class Contexts:
@@ -76,15 +38,24 @@ class Contexts:
         self._unused: set[str] = set()  # no agent has been started with these
         self._offers: collections.Counter[str] = collections.Counter()
         self._known: dict[str, ContextRef] = {}
-        self._uploads: dict[str, _Upload] = {}
+        self._uploads: dict[str, Upload] = {}
+        self._piping: collections.Counter[int] = collections.Counter()
         self._room = MAX_SESSION_BYTES
         self._needs: dict[str, str] = {}  # what in a blob only a kernel can hold
         self._loans = Loans(folder / "loans")
         events.listen(AgentChanged, self._note_use)
 
     async def request(self, type: str, payload: dict[str, Any]) -> Any:
-        """`context.put` and `context.read` with a person's authority, for code in the host's own process."""
+        """`context.*` with a person's authority, for code in the host's own process."""
+        if type == "context.folder":
+            return str(self.folder())
+        if type == "context.place":
+            return self.place(**payload)
         return await (self.take(**payload) if type == "context.put" else self.piece(**payload, for_person=True))
+
+    def folder(self) -> Path:
+        with _explained("store the context"):
+            return paths.private_folder(*self._folder.relative_to(paths.home()).parts)
 
     async def put(self, value: Any) -> ContextRef:
         return self.find(await contexts.upload(self.request, value))
@@ -107,45 +78,74 @@ class Contexts:
         if upload is not None and upload not in self._uploads:
             raise HostError("there is no such upload", "invalid_arguments")
         with _explained("store the context"), contextlib.ExitStack() as exits:
-            current = self._uploads.pop(upload) if upload else _Upload(self._folder)
+            current = self._uploads.pop(upload) if upload else Upload(self.folder(), kind)
             exits.callback(current.close)
             if current.expiry:
                 current.expiry.cancel()
-            if current.size + len(data) > self._room:
-                raise HostError(f"a session's contexts may take {MAX_SESSION_BYTES >> 30} GB", "too_large")
+            self._check_room(current.size + len(data))
             await current.add(data)
             if more:
                 exits.pop_all()
-                self._uploads[name := os.urandom(16).hex()] = current
-                current.expiry = asyncio.get_running_loop().call_later(
-                    _ABANDONED_S, lambda: self._uploads.pop(name).close()
-                )
-                return name
-            handle, is_new = await current.finish(kind)
-        if is_new:
-            self._unused.add(handle)
+                return self._keep_open(current)
+            handle, is_new = await current.finish()
         if sender:
             self._loans.note_upload(sender, handle)
-        if needs:
-            self._needs[handle] = one_line(needs, 300)
-        if handle not in self._known or not self._known[handle].preview:  # an answer has none
-            self._room -= current.size * (handle not in self._known)
-            self._known[handle] = ContextRef(
-                handle=handle,
-                kind=kind,
-                size=current.size,
-                description=one_line(description, previews.WHOLE_CHARS),
-                preview=plain(preview[: previews.WHOLE_CHARS]),
-                whole=whole and len(preview) <= previews.WHOLE_CHARS,
-            )
+        self._note(handle, current.size, is_new, description, preview, whole, needs)
         return handle
+
+    def pipe_in(self, pid: int, descriptor: int, size: int, shared: bool) -> str | None:
+        """Begin an upload whose bytes come through a pipe of that process. None if they must come in pieces."""
+        self._check_room(size)
+        if len(self._uploads) >= _MOST_UPLOADS or (pipe := self._pipe(pid, descriptor, writing=False)) is None:
+            return None
+        try:
+            upload = Upload(self.folder(), "data")
+            self._while(pid, upload.drain(pipe, size, shared))
+        except (OSError, HostError):
+            os.close(pipe)
+            return None
+        return self._keep_open(upload)
+
+    def pipe_out(self, pid: int, descriptor: int, handle: str, offset: int) -> bool:
+        """Send the rest of a blob through a pipe of that process. If that breaks off, it asks for pieces."""
+        size = self.find(handle).size
+        if (pipe := self._pipe(pid, descriptor, writing=True)) is None:
+            return False
+
+        def work() -> None:
+            with open(pipe, "wb", 0), (self._folder / handle).open("rb") as file:
+                pipes.pour(file, offset, size, pipe)
+
+        self._while(pid, threads.start(work))
+        return True
+
+    def place(
+        self,
+        handle: str,
+        description: str,
+        preview: str = "",
+        whole: bool = False,
+        needs: str = "",
+        draft: str | None = None,
+    ) -> bool:
+        """Take in a blob that a person has hashed, and written to `draft`. With none, say whether it is here."""
+        if not contexts.HANDLE.fullmatch(handle) or (draft and (not draft.startswith(transfer.DRAFT) or "/" in draft)):
+            raise HostError("that is no handle, or no draft", "invalid_arguments")
+        with _explained("store the context"):
+            if is_new := not (self._folder / handle).exists():
+                if not draft:
+                    return False
+                self._check_room((self._folder / draft).stat().st_size)
+                os.link(self._folder / draft, self._folder / handle)
+            self._note(handle, (self._folder / handle).stat().st_size, is_new, description, preview, whole, needs)
+        return True
 
     def find(self, handle: str) -> ContextRef:
         if handle in self._known:
             return self._known[handle]
-        if match := contexts.HANDLE.fullmatch(handle):
+        if contexts.HANDLE.fullmatch(handle):
             with contextlib.suppress(OSError):  # from before a resume
-                size, kind = (self._folder / handle).stat().st_size, cast(contexts.Kind, match[1])
+                size, kind = (self._folder / handle).stat().st_size, _kind(handle)
                 return ContextRef(handle=handle, kind=kind, size=size, description=f"a value of {size:,} bytes")
         raise HostError(contexts.UNKNOWN, "invalid_arguments")
 
@@ -215,9 +215,10 @@ class Contexts:
         """The reply to `context.read`."""
         reference = reference or self.find(handle)
         reading = partial(self._read, reference, offset)
-        data = reading() if reference.size < _SMALL_BYTES else await in_thread(reading)
+        data = reading() if reference.size < SMALL_BYTES else await in_thread(reading)
         piece = {"kind": reference.kind, "size": reference.size, "data": data}
-        return piece | {"folder": str(self._folder.with_name("files"))} if for_person else piece
+        places = {"path": str(self._folder / handle), "folder": str(self._folder.with_name("files"))}
+        return piece | places if for_person else piece
 
     async def close(self) -> None:
         for upload in self._uploads.values():
@@ -226,6 +227,42 @@ class Contexts:
             upload.close()
         for handle in list(self._unused):
             self._drop_if_unused(handle)
+
+    def _keep_open(self, upload: Upload) -> str:
+        self._uploads[name := os.urandom(16).hex()] = upload
+        upload.expiry = asyncio.get_running_loop().call_later(_ABANDONED_S, lambda: self._uploads.pop(name).close())
+        return name
+
+    def _pipe(self, pid: int, descriptor: int, writing: bool) -> int | None:
+        """Each takes a thread, which a kernel can stall."""
+        return pipes.other_end(pid, descriptor, writing) if self._piping[pid] < _PIPES_OF_A_KERNEL else None
+
+    def _while(self, pid: int, work: asyncio.Future[Any]) -> None:
+        self._piping[pid] += 1
+        work.add_done_callback(lambda _: self._piping.subtract([pid]))
+
+    def _check_room(self, size: int) -> None:
+        if size > self._room:
+            raise HostError(f"a session's contexts and answers may take {MAX_SESSION_BYTES >> 30} GB", "too_large")
+
+    def _note(
+        self, handle: str, size: int, is_new: bool, description: str, preview: str, whole: bool, needs: str
+    ) -> None:
+        if is_new:
+            self._unused.add(handle)
+        if needs:
+            self._needs[handle] = one_line(needs, 300)
+        if handle not in self._known:
+            self._room -= size
+        if handle not in self._known or not self._known[handle].preview:  # an answer has none
+            self._known[handle] = ContextRef(
+                handle=handle,
+                kind=_kind(handle),
+                size=size,
+                description=one_line(description, previews.WHOLE_CHARS),
+                preview=plain(preview[: previews.WHOLE_CHARS]),
+                whole=whole and len(preview) <= previews.WHOLE_CHARS,
+            )
 
     def _note_use(self, event: AgentChanged) -> None:
         self._loans.note_agent(event.agent)
@@ -245,7 +282,23 @@ class Contexts:
             if file.seek(0, os.SEEK_END) != reference.size:
                 raise OSError(0, "it is incomplete")
             file.seek(min(offset, reference.size))
-            return file.read(min(contexts.PIECE, reference.size))
+            is_start = not offset and reference.kind == "data" and reference.size > contexts.PIECE
+            # The rest may go a quicker way.
+            return file.read(_FIRST_BYTES if is_start else min(contexts.PIECE, reference.size))
+
+
+def _kind(handle: str) -> contexts.Kind:
+    return cast(contexts.Kind, handle.partition("-")[0])
+
+
+def share_answer(reply: Any, source_id: str | None, target_id: str) -> bool:
+    """False if the reply names a blob that is gone. This blocks."""
+    try:
+        if (found := contexts.marker(reply)) and source_id:
+            share(found.handle, source_id, target_id)
+    except OSError:
+        return False
+    return True
 
 
 def share(handle: str, source_id: str, target_id: str) -> None:
