@@ -17,14 +17,13 @@ from traitlets import Bool
 
 from hostbridge_protocol.client import CellApi
 from hostbridge_protocol.environment import without_keys
-from hostbridge_protocol.errors import HostError
 
 from . import agent
 from .approvals import Approvals
 from .cells import Cells
 from .chat import ChatMagics
 from .completion import stub_matcher
-from .displays import Displays
+from .endings import HANDLED, Endings
 from .magics import HostMagics
 from .outputs import Outputs
 from .transport import KernelTransport
@@ -41,11 +40,12 @@ class HostbridgeKernel(IPythonKernel):
         super().__init__(**kwargs)
         shell = self.shell
         assert shell is not None
-        self.cells = Cells()
+        self.cells = Cells(shell.display_pub.publish)
         self.outputs: Outputs | None = None
         self.transport = KernelTransport(self, self.cells)
         self.api = CellApi(self.transport)
         self.approvals = Approvals(self, self.cells, self.transport)
+        self.endings = Endings(self.cells, self.transport, self.api.client)
         self.transport.on_attach = self._on_attach
         self.transport.on_approval = self.approvals.hear
         # As builtins, these survive `%reset`, and a variable named `host` hides them only until it is deleted.
@@ -57,8 +57,8 @@ class HostbridgeKernel(IPythonKernel):
         else:
             self.outputs = Outputs(self.session)
             shell.register_magics(ChatMagics(shell, self.api.client, self.cells, self.outputs))
-            self.transport.on_event = Displays(shell, self.cells).show
-            shell.set_custom_exc((HostError, asyncio.CancelledError, KeyboardInterrupt), _show_briefly)
+            self.transport.on_event = self.cells.show
+            shell.set_custom_exc(HANDLED, self.endings.show_error)
 
     def start(self) -> None:
         super().start()
@@ -109,12 +109,14 @@ class HostbridgeKernel(IPythonKernel):
                     cell_id=cell_id,
                 )
             finally:
+                self.endings.settle(cell)
                 for stream in (sys.stdout, sys.stderr):
                     if end_cell := getattr(stream, "end_cell", None):
                         end_cell()
 
     def raw_input(self, prompt: str = "") -> Any:
-        with self.approvals.stdin_lock:
+        cell = self.cells.current()
+        with self.approvals.stdin_lock, cell.displays.asking() if cell else contextlib.nullcontext():
             return super().raw_input(prompt)
 
     def getpass(self, *args: Any, **kwargs: Any) -> Any:
@@ -147,12 +149,3 @@ class HostbridgeKernel(IPythonKernel):
         while frame and frame.f_globals is not self.shell.user_global_ns:
             frame = frame.f_back
         return frame is not None
-
-
-def _show_briefly(shell: Any, kind: type[BaseException], error: BaseException, traceback: Any, **_: Any) -> None:
-    """These are shown with the caller's own lines; the bridge's frames would say nothing."""
-    last = traceback
-    while last.tb_next and not last.tb_next.tb_frame.f_globals.get("__name__", "").startswith("hostbridge_"):
-        last = last.tb_next
-    last.tb_next = None
-    shell.showtraceback((kind, error, traceback))

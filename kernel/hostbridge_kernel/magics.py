@@ -47,7 +47,7 @@ class HostMagics(Magics):
             "requirements": options.require,
         }
         response = RunResponse.from_dict(self._request("sandbox.run", request, on_event=_print_output))
-        display(run_bundle(response.to_dict(), with_output=False), raw=True)
+        display(run_bundle(response.to_dict(), with_output=False, raised=not options.response), raw=True)
         if options.response:
             self.shell.user_ns[options.response] = response
         if response.error is None:
@@ -74,14 +74,14 @@ class HostMagics(Magics):
         named = {name: self._variable(name) for name in options.variables}
 
         async def request(name: str, payload: dict[str, Any]) -> Any:
-            return self._request(name, payload)
+            return self._request(name, payload | {"show": True} if name == "rlm.ask" else payload)
 
         if named:
             context = named if len(named) > 1 else named[options.variables[0]]
             kwargs["context_handle"] = _outcome(contexts.upload(request, context))
         answer = _outcome(ask_agent(request, cell.strip(), kwargs, schema))
         self.shell.user_ns[options.out] = answer
-        return print(plain(answer)) if isinstance(answer, str) else answer
+        return None if isinstance(answer, str) else answer  # a text is in the display
 
     @line_magic
     def host(self, line: str) -> None:

@@ -6,6 +6,7 @@ Only the control thread touches the socket. Other threads leave messages in the 
 import asyncio
 import collections
 import concurrent.futures
+import contextlib
 import json
 import os
 import queue
@@ -22,7 +23,7 @@ from hostbridge_protocol.client.requests import Pending, deliver
 from hostbridge_protocol.envelopes import Envelope
 from hostbridge_protocol.errors import HostError
 
-from .cells import Cells
+from .cells import Cells, RunningCell
 
 _ATTACH_S = 10
 _ATTACH_WITH_LIFELINE_S = 120  # that host is known to be alive, and may be importing large handlers
@@ -70,6 +71,8 @@ class KernelTransport:
             pending.state = queue.SimpleQueue()
         else:
             pending.state = self._cells.current()
+        if pending.type.startswith(("rlm.", "chat.")) and (cell := self._cells.current()):
+            cell.used_models = True
         pending.id = comm_id = self._framer.new_id()
         self.pending[comm_id] = pending
         text, buffers = pending.packed
@@ -83,6 +86,14 @@ class KernelTransport:
     def cancel(self, pending: Pending) -> None:
         if self.pending.pop(pending.id, None):
             self.post("comm_close", pending.id, {})
+
+    def cancel_model_requests(self, cell: RunningCell) -> None:
+        """Those that tasks of the cell still await."""
+        for pending in list(self.pending.values()):
+            if pending.future and pending.state is cell and pending.type.startswith("rlm."):
+                self.cancel(pending)
+                with contextlib.suppress(RuntimeError):  # its loop has closed
+                    pending.future.get_loop().call_soon_threadsafe(pending.future.cancel)
 
     def post(self, msg_type: str, comm_id: str, data: Envelope) -> None:
         content = framing.comm_content(json.dumps(comm_id).encode(), json.dumps(data).encode())

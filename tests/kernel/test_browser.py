@@ -131,7 +131,7 @@ async def test_a_notebook_in_jupyterlab(lab):
     output = await run("stop")
     await expect(status).to_have_attribute("data-status", "busy")
     await page.locator("jp-button[data-command='notebook:interrupt-kernel']").click()
-    await expect(output).to_contain_text("CancelledError")
+    await expect(output).to_contain_text("Stopped.")
     assert errors == []
 
     await expect(await run("again")).to_contain_text("(True, 1)")

@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from ..text import clip, plain
+from .frames import table_html, table_of
 from .markup import CLIPPED, QUIET, ROW, Bundle, Html, badge, block, card, fold, quiet, tag, usage_text
 
 _BASE64 = re.compile(r"[A-Za-z0-9+/=\s]+")
@@ -68,4 +69,6 @@ def _output(output: dict[str, Any]) -> Html:
             alt="figure",
             style="max-width:100%;background:#fff",
         )
+    if table := table_of(output):
+        return table_html(table)
     return block(clip(output_text(output), 8000), "error" if output["output_type"] == "error" else "")

@@ -1,6 +1,7 @@
 """HTML that escapes by default: a child of `tag` is text unless `tag` made it."""
 
 import html
+import re
 from collections.abc import Iterable
 
 from ..text import plain
@@ -16,10 +17,12 @@ _TONES = {
     "warn": "timeout ambiguous unsupported interrupted workspace_write external_write approval",
 }
 _TONE = {word: tone for tone, words in _TONES.items() for word in words.split()}
-QUIET = f"color:{_COLOURS['quiet']}"
-MONO = "font-family:var(--jp-code-font-family,monospace);font-size:12px"
+QUIET = "opacity:.66"  # of the theme's own colour: no one grey has enough contrast on both
+# The sanitiser drops a `var`, and the declaration before it then holds.
+MONO = "font-family:monospace;font-family:var(--jp-code-font-family,monospace);font-size:12px"
 ROW = "display:flex;gap:10px;align-items:baseline;padding:2px 0"
 CLIPPED = "flex:1;min-width:0;overflow:hidden;text-overflow:ellipsis;white-space:nowrap"
+_STARTS_A_FORMULA = re.compile(r"[$\\]")
 
 
 class Html(str):
@@ -28,19 +31,23 @@ class Html(str):
 
 def tag(name: str, *children: object, **attributes: object) -> Html:
     written = "".join(f' {key.rstrip("_")}="{html.escape(str(value))}"' for key, value in attributes.items())
-    return Html(f"<{name}{written}>{join(children)}</{name}>")
+    if name in ("img", "hr"):
+        return Html(f"<{name}{written}>")
+    return Html(f"<{name}{written}>{join(children, is_code=name in ('pre', 'code'))}</{name}>")
 
 
-def join(children: Iterable[object]) -> Html:
-    return Html("".join(map(_markup, children)))
+def join(children: Iterable[object], is_code: bool = False) -> Html:
+    return Html("".join(_markup(child, is_code) for child in children))
 
 
-def _markup(child: object) -> str:
+def _markup(child: object, is_code: bool) -> str:
     if isinstance(child, Html):
         return child
     if isinstance(child, list):
-        return join(child)
-    return "" if child is None or child is False else html.escape(plain(str(child)))
+        return join(child, is_code)
+    text = "" if child is None or child is False else html.escape(plain(str(child)))
+    # MathJax can load files and set styles. It leaves code alone, and finds no formula across two elements.
+    return text if is_code else _STARTS_A_FORMULA.sub(r"<span>\g<0></span>", text)
 
 
 def colour(word: str) -> str:
@@ -68,9 +75,13 @@ def fold(summary: object, *children: object, is_open: bool = False) -> Html:
 
 
 def card(*children: object) -> Html:
-    # The two classes keep MathJax from reading a model's dollar signs as formulas.
     style = "border:1px solid rgba(128,128,128,.35);border-radius:6px;padding:8px 12px;font-size:13px;line-height:1.5"
-    return tag("div", *children, class_="hostbridge tex2jax_ignore mathjax_ignore", style=f"{style};max-width:980px")
+    return page(*children, style=style)
+
+
+def page(*children: object, style: str = "line-height:1.5") -> Html:
+    classes = "hostbridge tex2jax_ignore mathjax_ignore"
+    return tag("div", *children, class_=classes, style=f"{style};max-width:980px;box-sizing:border-box")
 
 
 def usage_text(usage: dict[str, float]) -> str:

@@ -11,12 +11,15 @@ _brief = reprlib.Repr()
 vars(_brief).update(maxdict=40, maxlist=40, maxstring=2000, maxother=400, maxlong=400)
 
 
-def run_bundle(response: dict[str, Any], with_output: bool = True) -> Bundle:
+def run_bundle(response: dict[str, Any], with_output: bool = True, raised: bool = False) -> Bundle:
+    """An error that is `raised` is shown below this, so only the lines that led to it are here."""
     status, error, receipts, workspace = (response[key] for key in ("status", "error", "receipts", "workspace"))
     facts = f"{response['metrics'].get('total_ms', 0):,.1f} ms · {count(len(receipts), 'host call')}"
     if response["effects"] != "not_started":
         facts += f" · effects {response['effects']}"
     outcome = _failure(error) if error else clip(_brief.repr(response["result"]), 4000)
+    if error and raised:
+        outcome = outcome.rpartition(_failure(error | {"traceback": ""}).partition("\n")[0])[0].rstrip()
     marks = (("+", workspace["added"]), ("~", workspace["modified"]), ("-", workspace["deleted"])) if workspace else ()
     changes = [f"{mark} {name}" for mark, names in marks for name in names]
     shown = [
@@ -34,7 +37,7 @@ def run_bundle(response: dict[str, Any], with_output: bool = True) -> Bundle:
             style=ROW,
         ),
         [block(clip(text, 8000)) for text in (response["stdout"], response["stderr"]) if text and with_output],
-        block(outcome, "error" if error else "ok"),
+        bool(outcome) and block(outcome, "error" if error else "ok"),
         bool(receipts)
         and fold(
             count(len(receipts), "receipt"),

@@ -40,6 +40,7 @@ from ..handlers.runtime import RuntimeNeeds
 from ..handlers.sandbox import Runs
 from ..handlers.session import Housekeeping
 from ..handlers.skills import SkillFiles
+from ..handlers.waits import CellEnds
 from ..models.base import Model
 from ..models.calls import ModelCalls
 from ..models.catalog import Catalog
@@ -50,7 +51,8 @@ from ..processes.template import ForkTemplate
 from ..records.events import Events
 from ..records.rows import SessionRow
 from ..reports import record
-from ..reports.live import CellViews, Stalls
+from ..reports.cell_views import CellViews
+from ..reports.stalls import Stalls
 from ..runtimes.admission import RuntimeAdmission
 from ..runtimes.here import HereRuntime
 from ..runtimes.local import LocalRuntimes
@@ -151,7 +153,6 @@ class Host:
             self.tree, self.admission, self.briefings, self.keeper, store, events, self.folder, record.of_agent
         )
         self.stalls = Stalls(events)
-        CellViews(self.tree.agents, events, self.stalls)
         self.families += self._families(prompts)
         built_in = [describe, *(entry for family in self.families for entry in family.handlers())]
         self.table.update(built_in=collect(built_in, check=False))
@@ -206,6 +207,7 @@ class Host:
         yield Agents(self.tree, self.admission, self.store, self.events, kept, self._tools_digest)
         yield self.conversations
         yield Chat(self.tree, self.admission, self.briefings, self.store, self.conversations, self.here)
+        yield CellEnds(agents, CellViews(agents, self.events, self.stalls).draw_last)
         yield Budget(agents, self.ledger, self.events)
         yield Models(
             agents,

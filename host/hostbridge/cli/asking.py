@@ -21,6 +21,7 @@ from hostbridge_protocol.views.markup import usage_text
 from hostbridge_protocol.views.tree import tree_text
 
 from ..app.session import Session
+from ..records.usage import Usage
 from ..reports import answers
 from ..reports.live import View
 from .common import FILE, PATH, brief_errors, config_options, echo, put
@@ -129,8 +130,9 @@ def _live_tree(session: Session, approver: TerminalApprover | None) -> Iterator[
     )
 
     def draw() -> Text:
-        view.agents = dict.fromkeys(session.roots[-1:])
-        return Text(tree_text(view.snapshot(session.waiting)) if view.agents else "", no_wrap=True, overflow="ellipsis")
+        view.agents = dict.fromkeys(session.roots[-1:], Usage())
+        tree = view.snapshot() | {"waiting": session.waiting}
+        return Text(tree_text(tree) if view.agents else "", no_wrap=True, overflow="ellipsis")
 
     async def redraw() -> None:
         while True:

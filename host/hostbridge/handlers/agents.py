@@ -113,7 +113,7 @@ class Agents(Family):
             )
             for at, answer in kept.items():
                 replies[at] = envelopes.success(answer) | {"rlm_child_id": batch and batch.agents.get(at)}
-            await see_through(self._events, list(children.values()), ctx, len(kept))
+            await see_through(self._events, list(children.values()), ctx, len(kept), fresh=fresh)
             answers = await self._store.read(lambda history: [history.answer(one.id) for one in children.values()])
             for (at, child), answer in zip(children.items(), answers, strict=True):
                 outcome = envelopes.failure(child.error) if child.error else envelopes.success(answer)

@@ -49,10 +49,10 @@ def own_child(tree: Tree, ctx: Context, target: str) -> Agent:
 
 
 async def see_through(
-    events: Events, children: Sequence[Agent], ctx: Context, kept: int = 0, turn: bool = False
+    events: Events, children: Sequence[Agent], ctx: Context, kept: int = 0, turn: bool = False, fresh: bool = False
 ) -> None:
     lives = [child.life for child in children]
-    with waiting(events, ctx, children, kept=kept, turn=turn):
+    with waiting(events, ctx, children, kept=kept, turn=turn, fresh=fresh):
         try:
             for child in children:
                 await child.wait()

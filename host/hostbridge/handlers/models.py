@@ -100,7 +100,7 @@ class Models(Family):
 
         async def work(account: Account, left: Iterator[int], batch: Batch | None) -> None:
             for at in left:
-                prompt = prompt_at(at)
+                prompt, failure = prompt_at(at), None
                 if rejected:
                     prompt = plain.with_objection(prompt, rejected.answer, self._objection(rejected.problem))
                 try:
@@ -108,19 +108,19 @@ class Models(Family):
                         partial(self._call, agent, name, account), prompt, misfit, self._objection
                     )
                 except HostError as error:
-                    replies[at] = envelopes.failure(error)
+                    replies[at], failure = envelopes.failure(error), error
                 else:
                     replies[at] = envelopes.success(answer)
                     if batch:
                         batch.answered(at, answer)
                 if account.wait:
-                    self._events.publish(ItemSettled(account.wait))
+                    self._events.publish(ItemSettled(account.wait, at, prompts[at], failure))
 
         async with self._kept.keeping(ctx, replies, request, fresh, checked) as batch:
             for at, answer in batch.answers.items() if batch else ():
                 replies[at] = envelopes.success(answer)
             missing = [at for at, reply in enumerate(replies) if not reply]
-            with waiting(self._events, ctx, calls=len(missing), kept=len(prompts) - len(missing)) as wait:
+            with waiting(self._events, ctx, calls=len(missing), kept=len(prompts) - len(missing), fresh=fresh) as wait:
                 left = iter(missing)
                 async with asyncio.TaskGroup() as workers:
                     for _ in missing[: self._in_flight]:

@@ -1,9 +1,11 @@
 """All that happens in a session, as one stream. The store, the live displays and a Run's log each listen to it."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
+from hostbridge_protocol.errors import HostError
 from hostbridge_protocol.runs import Receipt
 
 from .cells import Cell, Collector
@@ -65,10 +67,16 @@ class Wait:
 
     cell_id: str | None
     show: Callable[..., None]  # sends an event on that request
+    task: asyncio.Task[Any]  # that serves it
     agent_ids: Sequence[str]
     calls: int
     kept: int = 0  # items that an earlier run has answered
     turn: bool = False  # its one agent's steps are shown in full
+    fresh: bool = False  # it takes no answers from an earlier run
+
+    @property
+    def items(self) -> int:
+        return len(self.agent_ids) + self.calls + self.kept
 
 
 class WaitBegan(NamedTuple):
@@ -77,6 +85,9 @@ class WaitBegan(NamedTuple):
 
 class ItemSettled(NamedTuple):
     wait: Wait
+    position: int
+    prompt: str
+    error: HostError | None
 
 
 class WaitEnded(NamedTuple):

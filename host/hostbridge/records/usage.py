@@ -31,6 +31,10 @@ class Usage:
         vars(total).update(zip(ours, map(operator.add, ours.values(), vars(other).values()), strict=True))
         return total
 
+    def __sub__(self, other: "Usage") -> "Usage":
+        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
+        return Usage(*(round(ours - theirs, 12) for ours, theirs in pairs))
+
     def to_dict(self) -> dict[str, float]:
         """What is cached or replayed is there only if there was any."""
         return {key: value for key, value in vars(self).items() if value or key not in _SELDOM}

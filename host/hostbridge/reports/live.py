@@ -1,156 +1,152 @@
-"""Live views of agents at work. A view stays small however many agents it covers."""
+"""A live view of agents and plain model calls at work. It stays small however many it covers."""
 
-import asyncio
 import collections
-import logging
 import time
-from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
+
+from hostbridge_protocol.errors import HostError
+from hostbridge_protocol.text import one_line
 
 from ..agents.agent import Agent
-from ..records.events import Events, ItemSettled, ModelCallEnded, Stalled, Wait, WaitBegan, WaitEnded
+from ..models.drafts import last_line
+from ..records.agents import Status
 from ..records.usage import Usage
+from ..util.secrets import redact
 
 _ROWS = 12
-_REDRAW_S = 0.25
-_BRIEF_S = 3
-_LOG_AFTER_S, _LOG_EVERY_S = 2, 60
-_ORDER = {"running": 0, "failed": 1, "cancelled": 2, "queued": 3, "completed": 4, "idle": 5}
+_CAUSES, _NAMED = 4, 3
+_CAUSE_CHARS, _HINT_CHARS = 600, 80
+_ORDER = {"failed": 0, "running": 1, "cancelled": 2, "queued": 3, "completed": 4, "idle": 5}
+_NOTHING = Usage()
 
-_log = logging.getLogger("hostbridge")
+
+class _Folded(NamedTuple):
+    statuses: collections.Counter[str]  # of it and all below it
+    status: str
+    before: Usage
+    spent: Usage
 
 
 class View:
-    def __init__(self, agents: Sequence[Agent] = ()) -> None:
-        self.agents = dict.fromkeys(agents)
-        self.calls_asked = 0  # plain model calls in batches
-        self.calls_done = 0
+    def __init__(self) -> None:
+        self.agents: dict[Agent, Usage] = {}  # with what each had cost before it was of concern here
+        self.calls_asked = 0  # plain model calls
+        self.calls_answered = 0
         self.kept = 0  # items that an earlier run has answered
-        self.shown = False
         self.usage = Usage()  # of those calls, and of the agents that are folded away
-        self._folded: collections.Counter[str] = collections.Counter()
-        self._folded_tops = 0
-        self._began = time.monotonic()
+        self._failed_calls: collections.Counter[str] = collections.Counter()  # by cause
+        self._named_calls: dict[str, list[dict[str, str]]] = collections.defaultdict(list)
+        self._folded: dict[Agent, _Folded] = {}
+        self._folded_statuses: collections.Counter[str] = collections.Counter()
+        self._folded_done = 0
+        self.began = time.monotonic()
 
-    def snapshot(self, waiting: Sequence[str] = ()) -> dict[str, Any]:
+    def add(self, agent: Agent, before: Usage = _NOTHING) -> None:
+        """An agent counts once, however often it is waited for."""
+        if agent in self._folded:
+            if agent.life is None:
+                return
+            folded = self._folded.pop(agent)
+            self._folded_statuses -= folded.statuses
+            self._folded_done -= folded.status == "completed"
+            self.usage, before = self.usage - folded.spent, folded.before
+        self.agents.setdefault(agent, before)
+
+    def call_failed(self, name: str, prompt: str, error: HostError) -> None:
+        cause = _cause(error)
+        self._failed_calls[cause] += 1
+        if self._failed_calls[cause] <= _NAMED:
+            self._named_calls[cause].append({"name": name, "hint": one_line(prompt, _HINT_CHARS)})
+
+    @property
+    def total(self) -> int:
+        return self.kept + len(self._folded) + len(self.agents) + self.calls_asked
+
+    def snapshot(self) -> dict[str, Any]:
         self._fold()
+        failed = [top for top in self.agents if status_of(top) == "failed"]
         everyone = [(agent, top) for top in self.agents for agent in top.subtree()]
-        ranked = sorted(everyone, key=lambda pair: _ORDER[pair[0].status])
+        listed = [pair for pair in everyone if status_of(pair[1]) != "failed"]
         chosen: set[Agent] = set()
-        for agent, top in ranked:
+        for agent, top in sorted(listed, key=lambda pair: _ORDER[status_of(pair[0])]):
             if len(chosen) >= _ROWS:
                 break
             while agent not in chosen:  # with its ancestors, so that the rows form a tree
                 chosen.add(agent)
                 agent = agent if agent is top or agent.parent is None else agent.parent
-        counts = self._folded + collections.Counter(agent.status for agent, _ in everyone)
+        counts = self._folded_statuses + collections.Counter(status_of(agent) for agent, _ in everyone)
+        contexts = collections.Counter(_handle(agent) for agent in (*chosen, *failed))
+        completed = self._folded_done + sum(status_of(top) == "completed" for top in self.agents)
         return {
-            "agents": [_row(agent, top) for agent, top in everyone if agent in chosen],
-            "hidden": counts.total() - len(chosen),
+            "failures": self._failures(failed, contexts),
+            "agents": [_row(agent, top, contexts) for agent, top in listed if agent in chosen],
+            "hidden": counts.total() - len(chosen) - len(failed),
             "counts": {status: counts[status] for status in _ORDER if counts[status]},
-            "done": self.kept + self._folded_tops + sum(top.life is None for top in self.agents) + self.calls_done,
-            "total": self.kept + self._folded_tops + len(self.agents) + self.calls_asked,
-            "usage": sum((top.tree_usage for top in self.agents), self.usage).to_dict(),
-            "seconds": time.monotonic() - self._began,
-            "waiting": list(waiting),
+            "done": self.kept + completed + self.calls_answered,
+            "failed": len(failed) + self._failed_calls.total(),
+            "total": self.total,
+            "usage": sum((top.tree_usage - before for top, before in self.agents.items()), self.usage).to_dict(),
+            "seconds": time.monotonic() - self.began,
         }
 
-    @property
-    def is_brief(self) -> bool:
-        """One plain call is not worth a display, unless it takes long."""
-        alone = self.calls_asked + self.kept <= 1 and not self.agents and not self._folded_tops
-        return alone and not self.shown and time.monotonic() - self._began < _BRIEF_S
+    def _failures(self, failed: list[Agent], contexts: collections.Counter[str]) -> list[dict[str, Any]]:
+        """The commonest causes, each with the first few that failed of it."""
+        agents: dict[str, list[Agent]] = collections.defaultdict(list)
+        for agent in failed:
+            agents[_cause(agent.error, agent.name)].append(agent)
+        counts = self._failed_calls + collections.Counter({cause: len(some) for cause, some in agents.items()})
+
+        def named(cause: str) -> list[dict[str, str]]:
+            items = [{"name": agent.name, "hint": _hint(agent, contexts)} for agent in agents[cause][:_NAMED]]
+            return [*items, *self._named_calls[cause]][:_NAMED]
+
+        return [{"cause": cause, "count": n, "items": named(cause)} for cause, n in counts.most_common(_CAUSES)]
 
     def _fold(self) -> None:
         """Beyond a screenful, ended agents become counts."""
-        ended = sorted((top for top in self.agents if top.life is None), key=lambda top: _ORDER[top.status])
-        for top in ended[_ROWS:]:
-            del self.agents[top]
-            self._folded.update(agent.status for agent in top.subtree())
-            self._folded_tops += 1
-            self.usage += top.tree_usage
+        ended = (top for top in self.agents if top.life is None and status_of(top) != "failed")
+        for top in sorted(ended, key=lambda top: _ORDER[status_of(top)])[_ROWS:]:
+            before = self.agents.pop(top)
+            statuses = collections.Counter[str](status_of(agent) for agent in top.subtree())
+            self._folded[top] = folded = _Folded(statuses, status_of(top), before, top.tree_usage - before)
+            self._folded_statuses += statuses
+            self._folded_done += status_of(top) == "completed"
+            self.usage += folded.spent
 
 
-def _row(agent: Agent, top: Agent) -> dict[str, Any]:
+def status_of(agent: Agent) -> Status:
+    """One that is cancelled counts as such at once. Its runtime may take longer to end than a cell can wait."""
+    return "cancelled" if agent.error and agent.error.code == "cancelled" else agent.status
+
+
+def _row(agent: Agent, top: Agent, contexts: collections.Counter[str]) -> dict[str, Any]:
+    text = agent.text
+    if agent.step.startswith("step"):
+        text = last_line(text) if text else "waiting for the model"
     return {
         "name": agent.name,
         "level": agent.depth - top.depth,
-        "status": agent.status,
-        "step": agent.step,
-        "text": str(agent.error)[:400] if agent.error else agent.text[-160:] if "step" in agent.step else agent.text,
+        "status": status_of(agent),
+        "hint": _hint(agent, contexts),
+        "step": agent.step * agent.listening,
+        "text": text * agent.listening,
+        "cause": _cause(agent.error, agent.name) if status_of(agent) == "failed" else "",
         "usage": agent.usage.to_dict(),
     }
 
 
-class Stalls:
-    """What model calls are waiting for. A long wait is also logged, for those who see no view."""
-
-    def __init__(self, events: Events) -> None:
-        self._waits: dict[str, tuple[str, float, float]] = {}  # for what, since when, and until when
-        self._logged = -float(_LOG_EVERY_S)
-        events.listen(Stalled, self._note)
-
-    def lines(self) -> list[str]:
-        now = time.monotonic()
-        left = {what: round(until - now) for what, _, until in self._waits.values()}
-        return [f"Waiting {what}{f' ({seconds} s)' * (seconds > 0)}" for what, seconds in left.items()][:3]
-
-    def _note(self, event: Stalled) -> None:
-        now = time.monotonic()
-        _, since, _ = self._waits.pop(event.source, ("", now, now))
-        if event.waiting:
-            self._waits[event.source] = event.waiting, since, now + event.seconds
-            if event.seconds and now + event.seconds - since >= _LOG_AFTER_S and now - self._logged >= _LOG_EVERY_S:
-                self._logged = now
-                _log.warning("waiting %s", event.waiting)
+def _handle(agent: Agent) -> str:
+    return agent.spec.context.handle if agent.spec and agent.spec.context else ""
 
 
-class CellViews:
-    """One view for each cell of the person's, drawn on any one of that cell's waiting requests."""
+def _hint(agent: Agent, contexts: collections.Counter[str]) -> str:
+    """What tells it from the others: its context, unless they share that."""
+    assert agent.spec is not None
+    context = agent.spec.context
+    if context is None or contexts[context.handle] > 1:
+        return one_line(agent.spec.prompt, _HINT_CHARS)
+    return one_line(context.preview or context.description, _HINT_CHARS)
 
-    def __init__(self, agents: Mapping[str, Agent], events: Events, stalls: Stalls) -> None:
-        self._agents = agents
-        self._stalls = stalls
-        self._cells: dict[str | None, tuple[View, dict[Wait, None]]] = {}
-        self._timer: asyncio.TimerHandle | None = None
-        events.listen(WaitBegan, self._began)
-        events.listen(ModelCallEnded, self._charged)
-        events.listen(ItemSettled, self._settled)
-        events.listen(WaitEnded, self._ended)
 
-    def _began(self, event: WaitBegan) -> None:
-        wait, key = event.wait, event.wait.cell_id
-        if key not in self._cells:
-            self._cells = {other: entry for other, entry in self._cells.items() if entry[1]} | {key: (View(), {})}
-        view, waits = self._cells[key]
-        view.agents.update(dict.fromkeys(self._agents[agent_id] for agent_id in wait.agent_ids))
-        view.calls_asked += wait.calls
-        view.kept += wait.kept
-        waits[wait] = None
-        self._schedule()
-
-    def _charged(self, event: ModelCallEnded) -> None:
-        if event.wait:
-            self._cells[event.wait.cell_id][0].usage += event.usage
-
-    def _settled(self, event: ItemSettled) -> None:
-        self._cells[event.wait.cell_id][0].calls_done += 1
-
-    def _ended(self, event: WaitEnded) -> None:
-        view, waits = self._cells[event.wait.cell_id]
-        del waits[event.wait]
-        if not waits and not view.is_brief:
-            event.wait.show("tree", **view.snapshot())
-
-    def _schedule(self) -> None:
-        self._timer = self._timer or asyncio.get_running_loop().call_later(_REDRAW_S, self._redraw)
-
-    def _redraw(self) -> None:
-        self._timer = None
-        for view, waits in self._cells.values():
-            if waits:
-                self._schedule()
-                if (waiting := self._stalls.lines()) or not view.is_brief:
-                    view.shown = True
-                    waiting = waiting or ["Waiting for the model's reply"] * (not view.agents)
-                    next(iter(waits)).show("tree", **view.snapshot(waiting))
+def _cause(error: HostError | None, name: str = "") -> str:
+    return one_line(redact(str(error).removeprefix(f"the agent {name} failed: ")), _CAUSE_CHARS)
