@@ -42,7 +42,9 @@ class MinimalHost:
         self.send("comm_msg", {"comm_id": request["content"]["comm_id"], "data": data}, **options)
 
     async def outcome(self, timeout=30):
-        content = (await self.client.get_shell_msg(timeout=timeout))["content"]
+        while (message := await self.client.get_shell_msg(timeout=timeout))["msg_type"] != "execute_reply":
+            pass  # a kernel that starts slowly is asked for its info more than once
+        content = message["content"]
         return content.get("evalue", content["status"])
 
 
