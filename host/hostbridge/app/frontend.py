@@ -5,6 +5,7 @@ FD is the lifeline. The kernel sends its connection details on it, and the host 
 
 import asyncio
 import contextlib
+import gc
 import logging
 import signal
 import socket
@@ -69,6 +70,7 @@ async def serve(lifeline: socket.socket) -> None:
 
 
 if __name__ == "__main__":
+    gc.set_threshold(10_000)  # by default, calls in flight set off full collections that find nothing
     logging.basicConfig(format="hostbridge: %(message)s")
     lifeline = socket.socket(fileno=int(sys.argv[1]))
     lifeline.set_inheritable(False)
