@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from hostbridge import Capsule, Sandbox
+from hostbridge.processes import confinement
 from hostbridge.sandbox.workspace.capsule import CapsuleError
 
 EDIT = """
@@ -61,6 +62,29 @@ async def test_changes_are_published_and_the_source_is_untouched(source, tmp_pat
     assert contents(source) == before
     with tarfile.open(report.capsule) as archive:
         assert archive.getnames()[0] == "manifest.json"
+
+
+@pytest.mark.parametrize("requirements", [[], ["native_extension"]])
+@pytest.mark.slow
+async def test_a_last_expression_that_cannot_be_sent_is_printed_and_the_files_are_kept(guest, requirements):
+    if requirements and confinement.why_not():
+        pytest.skip(confinement.why_not())
+    async with Sandbox(workspace={}, native=True, max_result_mb=1) as sandbox:
+
+        def write_then(ending, **options):
+            return sandbox.run(f"open('out.txt', 'w').write('kept'); {ending}", requirements=requirements, **options)
+
+        for ending, shown, why in [
+            ("range(3)", "range(0, 3)", "of type range"),
+            ("'x' * 2**20", "'xx", "max_result_mb"),
+        ]:
+            response = await write_then(ending)
+            assert (response.status, response.result) == ("ok", None)
+            assert response.stdout.startswith(shown)
+            assert why in response.stderr
+            assert Capsule(response.workspace.capsule).read("out.txt") == b"kept"
+        for asked_for in (await write_then("result = range(3)"), await write_then("range(3)", output_schema={})):
+            assert (asked_for.error.code, asked_for.workspace.capsule) == ("invalid_result", None)
 
 
 async def test_the_same_work_gives_the_same_bytes_under_a_new_name(source):

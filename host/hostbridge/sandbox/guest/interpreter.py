@@ -18,7 +18,7 @@ from hostbridge_protocol.errors import HostError
 from hostbridge_protocol.keeping.variables import Variables
 from hostbridge_protocol.text import clip
 
-from . import displays
+from . import displays, results
 from .statements import StatementBuffer
 
 _FLAGS = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
@@ -70,7 +70,7 @@ class Interpreter:
                     raise
                 self._last = None
                 self._arriving.discard_the_rest()
-            return self._finish() if mode in ("program", "rehearsal") else self._pack({"result": None})
+            return self._finish(request) if mode in ("program", "rehearsal") else self._pack({"result": None})
         except BaseException as error:
             return self._pack({"error": _report(error)})
         finally:
@@ -143,8 +143,10 @@ class Interpreter:
                 value = await value
         return value
 
-    def _finish(self) -> values.Packed:
+    def _finish(self, request: dict[str, Any]) -> values.Packed:
         atexit._run_exitfuncs()
+        if "print_above" in request and "result" not in self._namespace:
+            return results.send_or_print(self._last, request["print_above"])
         try:
             return values.pack({"result": self._namespace.get("result", self._last)})
         except values.UnsendableError as error:

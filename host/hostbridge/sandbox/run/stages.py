@@ -139,7 +139,7 @@ class Run:
         request = admission.parse(admission.decode(raw, spec.config) if isinstance(raw, bytes) else raw)
         self.response.run_id = request.run_id or self.response.run_id
         self._image = spec.images.find(request.image) if request.image else None
-        directions = {"mode": "part"} if spec.rest_of_source else self._ending()
+        directions = {"mode": "part"} if spec.rest_of_source else self._ending(request)
         admitted = await admission.admit(request, spec.config, spec.schemas, directions)
         self._reach("admitted", run_id=self.response.run_id)
         return admitted
@@ -195,19 +195,25 @@ class Run:
         try:
             if source := self._spec.rest_of_source:
                 room = admission.max_request_bytes(self._spec.config) - values.size(admitted.packed)
+                ending = self._ending(admitted.request)
                 return await execute_arriving(
-                    guest, admitted.packed, source, self._ending(), room, port, self._clock, self._on_output
+                    guest, admitted.packed, source, ending, room, port, self._clock, self._on_output
                 )
             return await guest.execute(admitted.packed, port, self._on_output, last=not self._spec.makes_image)
         finally:
             self._clock.stop()
             self.response.metrics["guest_ms"] = _ms_since(began)
 
-    def _ending(self) -> dict[str, Any]:
+    def _ending(self, request: admission.RunRequest) -> dict[str, Any]:
         """The host's own fields in the guest's last message."""
         if self._spec.makes_image:
             return {"mode": "setup"}
-        return {"mode": "program", "close_files": True} if self._spec.config.workspace else {"mode": "program"}
+        config = self._spec.config
+        if not config.workspace:
+            return {"mode": "program"}
+        # With no schema nobody asked for a value, so a stray last expression must not cost the Run its files.
+        lenient = {"print_above": int(config.max_result_mb * MB)} if request.output_schema is None else {}
+        return {"mode": "program", "close_files": True, **lenient}
 
     def _on_output(self, name: str, text: str) -> None:
         keeper, head = self._streams[name]
