@@ -33,6 +33,6 @@ system.adapt(transport)
 for _ in range(20):  # enough for the bytecode to specialise, so that no Run pays for that
     WitWorld().execute(packets.REHEARSAL.decode("latin-1"))
 snapshot.use_exported_library()
-snapshot.take_census()
+snapshot.take_census("/0/census")
 snapshot.fill_holes()
 gc.freeze()

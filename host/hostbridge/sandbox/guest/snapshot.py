@@ -10,6 +10,7 @@ import functools
 import gc
 import importlib
 import importlib.util
+import itertools
 import linecache
 import marshal
 import os
@@ -17,12 +18,13 @@ import sys
 import types
 import zipfile
 import zipimport
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 _ROOT = Path("/0/root")
 _FROZEN_HOME = "/python/lib/python3.14/"
-_LARGEST_HEAP = 48 << 20
+_USUAL_HEAP = 48 << 20
 _MOST_HOLES = 50_000
 _KEPT: list[object] = []
 _LEFT_OUT = {"__pycache__", "idlelib", "turtledemo", "ensurepip", "site-packages", "config-3.14-wasm32-wasi"}
@@ -91,6 +93,7 @@ def use_exported_library() -> None:
             module.__path__ = [f"/python/{name.replace('.', '/')}"]
         _load_from_archive(module)
     sys.path[:] = ["/python", "/packages", ""]
+    sys.modules[__name__.partition(".")[0]].__path__ = ["/packages/_hostbridge"]  # where `packaged` may be
     sys.path_importer_cache.clear()
     sys.dont_write_bytecode = True
     os.environ.clear()
@@ -119,29 +122,35 @@ def _archive(folder: str) -> Any:
     return loader
 
 
-def take_census() -> None:
-    """List every object for the builder to make immortal. Each is kept, so that the list stays true."""
+def take_census(file: str) -> None:
+    """List every mortal object for the builder to make immortal. Each is kept, so that the list stays true."""
+    gc.unfreeze()
     gc.collect()
-    _KEPT.extend(gc.get_objects())
+    is_immortal = vars(sys)["_is_immortal"]
     # A byte for each place where malloc can put an object: a set of addresses would swell the image.
-    seen = bytearray(_LARGEST_HEAP // 16)
-    for item in (_KEPT, *_KEPT):
-        seen[id(item) // 16] = 1
-    for item in _KEPT:
-        inner = gc.get_referents(item)
+    seen = bytearray(_USUAL_HEAP // 16)
+    start = len(_KEPT)
+
+    def keep(items: Iterable[object]) -> None:
+        for item in items:
+            if (place := id(item) // 16) >= len(seen):
+                seen.extend(bytes(place))
+            if not seen[place] and not is_immortal(item):
+                seen[place] = 1
+                _KEPT.append(item)
+
+    keep(gc.get_objects())
+    for item in itertools.islice(_KEPT, start, None):
+        keep([*gc.get_referents(item), type(item)])
         if isinstance(item, dict):
-            inner += item  # the collector skips keys that are all str
+            keep(dict.keys(item))  # the collector skips keys that are all str
         elif isinstance(item, types.CodeType):
-            inner += [item.co_consts, item.co_names, item.co_filename, item.co_qualname]
-        for other in (*inner, type(item)):
-            if not seen[id(other) // 16]:
-                seen[id(other) // 16] = 1
-                _KEPT.append(other)
-    del seen
+            keep([item.co_consts, item.co_names, item.co_filename, item.co_qualname])
+    seen.clear()
     _KEPT.append(marker := (seed := os.urandom(16)) * 2)  # doubled, so that only this one copy of it exists
     numbers = array.array("I", [id(marker) + sys.getsizeof(b"") - 1])
-    numbers.extend(id(part) for item in _KEPT for part in (item, type(item)))
-    with open("/0/census", "wb") as census:
+    numbers.extend(id(part) for item in itertools.islice(_KEPT, start, None) for part in (item, type(item)))
+    with open(file, "wb") as census:
         census.writelines([seed, numbers])
 
 

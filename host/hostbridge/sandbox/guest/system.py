@@ -6,6 +6,7 @@ import random
 import sys
 import tempfile
 import zoneinfo
+from collections.abc import Callable
 from pathlib import Path
 
 from . import clocks, hashing
@@ -23,6 +24,7 @@ _NEEDS = {
 }
 _REASONS = {name: reason for reason, names in _NEEDS.items() for name in names.split()}
 _chdir = os.chdir
+RENEWALS: list[Callable[[], None]] = []  # of what the packages in an image have seeded
 
 
 class _Unavailable:
@@ -76,6 +78,8 @@ def renew(folder: str) -> None:
     """Replace what the snapshot, or a prepared image, would otherwise share between guests."""
     clocks.renew()
     random.seed(int.from_bytes(os.urandom(32)))
+    for renewal in RENEWALS:
+        renewal()
     _chdir(folder)
 
 

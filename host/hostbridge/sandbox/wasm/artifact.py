@@ -17,10 +17,13 @@ import hostbridge_protocol
 COMPILED = "guest.cwasm"
 ROOT = "root"  # what the guest sees as /
 MANIFEST = "manifest.json"
+# With packages, the memory to start from, by whether there is a workspace: the C library remembers the mounts.
+IMAGES = {False: "packages.image", True: "packages-and-workspace.image"}
 
 _HERE = Path(__file__).parent
 SOURCES = {"hostbridge_guest": _HERE.parent / "guest", "hostbridge_protocol": Path(hostbridge_protocol.__path__[0])}
-LEFT_OUT = ("__pycache__", "views")
+PACKAGED = _HERE.parent / "guest" / "packaged"
+LEFT_OUT = ("__pycache__", "views", PACKAGED.name)
 _RETRY_S = 600
 
 
@@ -32,9 +35,13 @@ def files_below(folder: Path) -> Iterator[Path]:
 
 def locate(cache: Path, packages: Sequence[str]) -> Path:
     digest = hashlib.sha256(f"{sys.platform} {platform.machine()}".encode())
-    inputs = [_HERE / name for name in ("build.py", "engine.py", "immortal.py", "packages.py", "patching.py")]
+    inputs = [_HERE / name for name in ("build.py", "engine.py", "immortal.py", "patching.py")]
     inputs += files_below(_HERE / "patches")
     inputs += [path for folder in SOURCES.values() for path in files_below(folder) if path.parent.name not in LEFT_OUT]
+    if packages:
+        inputs += [_HERE / name for name in ("packages.py", "preimport.py", "rewriting.py")]
+        inputs += sorted(PACKAGED.glob("*.py"))
+        digest.update(" ".join(sorted(packages)).encode())
     for path in inputs:
         digest.update(path.name.encode() + hashlib.sha256(path.read_bytes()).digest())
     for tool in ("componentize_py", "wasmtime", "tzdata", "cloudpickle"):

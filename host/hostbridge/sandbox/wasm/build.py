@@ -20,8 +20,9 @@ from . import artifact
 from .engine import THREAD_STACK_BYTES, new_engine
 from .immortal import make_immortal
 from .machine import Instance, Machine, load
-from .packages import copy_pure, extensions, package_files
+from .packages import copy_pure, extensions, modules_to_import, package_files
 from .patching import patch
+from .preimport import make_images
 
 # A package's own tests can be half of it. They still import, from their source.
 _COMPILE_PACKAGES = """
@@ -72,7 +73,8 @@ def _add_packages(plain: Machine, staged: Path, packages: Sequence[str]) -> None
     """Packages are files beside the plain guest. Only its own CPython can compile them, and it does so in a Run."""
     shutil.copytree(plain.folder, staged, dirs_exist_ok=True)
     site, files = staged / artifact.ROOT / "packages", package_files(packages)
-    copy_pure(files, site)
+    copy_pure(files, site, for_guest=True)
+    copy_pure({f"_hostbridge/packaged/{path.name}": path for path in artifact.PACKAGED.glob("*.py")}, site)
     (site / ".extensions").write_text("\n".join(extensions(files)))
 
     def compile_all() -> bytes:
@@ -85,6 +87,8 @@ def _add_packages(plain: Machine, staged: Path, packages: Sequence[str]) -> None
         report = values.unpack(packets.decode(thread.submit(compile_all).result()).text)
     if error := report.get("error"):
         raise RuntimeError(f"cannot compile sandbox.packages: {error['type']}: {error['message']}")
+    if sys.platform == "linux":  # only there can a guest's memory be found
+        make_images(staged, modules_to_import(packages), _step)
 
 
 def _lay_out(app: Path) -> None:

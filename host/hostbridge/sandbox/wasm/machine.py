@@ -69,6 +69,11 @@ class Machine:
                 ):
                     raise wasmtime.WasmtimeError._from_ptr(error)
 
+    def packages_image(self, with_workspace: bool, memory_bytes: int) -> str | None:
+        """The memory of a guest that has imported its packages, unless that would leave a Run too little."""
+        image = self.folder / artifact.IMAGES[with_workspace]
+        return str(image) if image.exists() and image.stat().st_size <= memory_bytes // 2 else None
+
     def _send(self, data: int, context: int, kind: int, arguments: int, *rest: int) -> int:
         self.send(_read(_StringValue.from_address(arguments)))
         return 0

@@ -6,9 +6,10 @@ import os
 from pathlib import Path
 
 from ...processes.system import libc
-from .artifact import COMPILED
+from .artifact import COMPILED, IMAGES
 
 _MAP_FIXED = 0x10
+_FILES = (COMPILED, *IMAGES.values())
 
 
 def locate() -> tuple[int, int]:
@@ -26,7 +27,7 @@ def locate() -> tuple[int, int]:
                 return start, end - start
             start = low if mode == "rw-p" else high
         end = high
-        found = found or (mode == "rw-p" and f"/{COMPILED}" in line)
+        found = found or (mode == "rw-p" and any(f"/{name}" in line for name in _FILES))
     raise OSError("cannot find the guest's memory")
 
 

@@ -13,18 +13,10 @@ from pathlib import Path, PurePosixPath
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from . import rewriting
+
 _MACHINE_CODE = re.compile(r"\.(so(\.\d+)*|dylib|a)$")
 _PROBE_S = 60
-# These import a standard module that the guest lacks, for one line that hardly needs it. Line numbers stay true.
-_EDITS = {
-    "sympy/external/gmpy.py": {
-        b"from ctypes import c_long, sizeof": b'from struct import calcsize as sizeof; c_long = "l"',
-    },
-    "networkx/utils/decorators.py": {
-        b"import bz2\n": b"\n",
-        b"bz2.BZ2File": b'lambda *args, **options: __import__("bz2").BZ2File(*args, **options)',
-    },
-}
 
 
 def package_files(names: Sequence[str]) -> dict[str, Path]:
@@ -43,6 +35,18 @@ def package_files(names: Sequence[str]) -> dict[str, Path]:
     return files
 
 
+def modules_to_import(names: Sequence[str]) -> list[str]:
+    """The module of each name, or else the top ones of the distribution of that name."""
+    modules = []
+    for name in sorted(names):
+        public = _public_modules(_files_named(name))
+        own = [module for module in public if canonicalize_name(module) == canonicalize_name(name)]
+        if "." in name and not own and not _is_distribution(name):
+            own = [name]  # its import says what is wrong with it
+        modules += own or _tops(public)
+    return list(dict.fromkeys(modules))
+
+
 def is_machine_code(name: str) -> bool:
     return _MACHINE_CODE.search(name) is not None
 
@@ -52,15 +56,15 @@ def extensions(files: Iterable[str]) -> list[str]:
     return [_module(name) for name in files if name.endswith(tuple(EXTENSION_SUFFIXES))]
 
 
-def copy_pure(files: dict[str, Path], site: Path) -> None:
+def copy_pure(files: dict[str, Path], site: Path, for_guest: bool = False) -> None:
     # A folder of type stubs beside an extension would be imported in its place, as an empty namespace package.
     stubs = tuple(f"{module.replace('.', '/')}/" for module in extensions(files))
     for name, path in files.items():
         if not is_machine_code(name) and not (name.startswith(stubs) and name.endswith(".pyi")):
             (site / name).parent.mkdir(parents=True, exist_ok=True)
             data = path.read_bytes()
-            for old, new in _EDITS.get(name, {}).items():
-                data = data.replace(old, new)
+            if for_guest and name.endswith(".py"):
+                data = rewriting.edited(name, data)
             (site / name).write_bytes(data)
 
 
@@ -77,12 +81,19 @@ def refuse_native(names: Sequence[str]) -> None:
 
 
 def _distributions(name: str) -> list[metadata.Distribution]:
-    try:
+    if _is_distribution(name):
         return [metadata.distribution(name)]
-    except metadata.PackageNotFoundError:
-        if name not in (providers := metadata.packages_distributions()):
-            raise RuntimeError(f"sandbox.packages needs {name!r}; install it beside hostbridge") from None
-        return [metadata.distribution(provider) for provider in providers[name]]
+    if not (providers := metadata.packages_distributions().get(name.partition(".")[0])):
+        raise RuntimeError(f"sandbox.packages needs {name!r}; install it beside hostbridge")
+    return [metadata.distribution(provider) for provider in providers]
+
+
+def _is_distribution(name: str) -> bool:
+    return any(metadata.distributions(name=name))
+
+
+def _files_named(name: str) -> list[str]:
+    return [file for distribution in _distributions(name) for file in _own_files(distribution)]
 
 
 def _own_files(distribution: metadata.Distribution) -> dict[str, Path]:
@@ -102,16 +113,23 @@ def _module(file: str) -> str:
     return ".".join([*path.parent.parts, path.name.partition(".")[0]]).removesuffix(".__init__")
 
 
-def _needed_extension(name: str, files: dict[str, Path]) -> str:
-    own = [file for distribution in _distributions(name) for file in _own_files(distribution)]
-    modules = {_module(file) for file in own if file.endswith(".py")} | set(extensions(own))
-    public = sorted(
+def _public_modules(files: list[str]) -> list[str]:
+    modules = {_module(file) for file in files if file.endswith(".py")} | set(extensions(files))
+    return sorted(
         module
         for module in modules
         if all(part.isidentifier() and not re.match(r"_|tests?$|conftest$|setup$", part) for part in module.split("."))
     )
-    depth = min((module.count(".") for module in public), default=0)  # more than 0 in a namespace package
-    tops = [module for module in public if module.count(".") == depth]
+
+
+def _tops(modules: list[str]) -> list[str]:
+    depth = min((module.count(".") for module in modules), default=0)  # more than 0 in a namespace package
+    return [module for module in modules if module.count(".") == depth]
+
+
+def _needed_extension(name: str, files: dict[str, Path]) -> str:
+    own = _files_named(name)
+    tops = _tops(public := _public_modules(own))
     parts = [module for module in public if module.rpartition(".")[0] in tops] if extensions(own) else []
     with tempfile.TemporaryDirectory(prefix="hostbridge-") as site:
         copy_pure(files, Path(site))

@@ -49,6 +49,7 @@ class Worker:
         self._setup = setup
         self._folders: dict[str, str] = setup["folders"]
         self._tmp = self._folders["/tmp"]
+        self._image = setup["image"] or machine.packages_image("/workspace" in self._folders, setup["memory_bytes"])
         self._early: collections.deque[bytes] = collections.deque()  # replies that came between two cells
         self.quota = Quota(list(self._folders.values()), setup["max_bytes"], setup["max_files"])
         machine.send, machine.receive = self._send, self._receive
@@ -69,7 +70,7 @@ class Worker:
 
     def _host_one_guest(self) -> None:
         guest = Instance(self._machine, self._setup["memory_bytes"], self._folders)
-        if image := self._setup["image"]:
+        if image := self._image:
             guest.take_on(image)
         elif self._setup["makes_image"]:
             guest.align()
