@@ -16,6 +16,7 @@ from support import obedient
 
 class Kept:
     def __init__(self, session, runtime, context):
+        self.session = session
         self.host = host = session._host
         self.keeper = host.keeper
         spec = AgentSpec(prompt="", model=host.catalog.default, runtime=runtime, context=context)

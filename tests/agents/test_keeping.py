@@ -5,6 +5,7 @@ import contextlib
 import datetime
 import os
 
+import pandas as pd
 import pytest
 
 import tools
@@ -24,6 +25,8 @@ import abc, collections, dataclasses, enum, functools, json as j, re, typing
 import xml.dom.pulldom
 from math import sqrt
 from pathlib import Path
+from random import choice, random as draw
+import random
 
 rate = 2
 def scaled(x: int, *, by=1) -> int:
@@ -88,11 +91,14 @@ AFTERWARDS = {
     "await ask(), await add(a=1, b=1)": (11, 2),
     "isinstance(square, Square) and isinstance(square, Shape) and square == Square(3)": True,
     "dataclasses.asdict(square), square.edge, repr(pair)": ({"side": 3, "tags": []}, 12, "Pair(left=1, right=0)"),
+    "random.seed(1); once = draw(); random.seed(1); once == draw()": True,
     "colour is Colour.RED": True,
     "first is second is holder['inner']": True,
     "other[0] is holder['unnamed']": True,
     "left['to'] is right and right['to'] is left": True,
 }
+
+REPORTS = "from hostbridge_protocol.keeping.variables import Variables\nVariables._save = lambda *_, **__: "
 
 
 @pytest.fixture(scope="module")
@@ -165,6 +171,8 @@ async def test_tables_figures_models_and_children_come_back(host_session):
 import numpy as np, pandas as pd, matplotlib.pyplot as plt, pydantic
 frame = pd.DataFrame({"a": np.arange(50_000), "b": pd.Categorical(["x", "y"] * 25_000), "c": "text"})
 grid = np.asfortranarray(np.arange(40_000.0).reshape(200, 200))
+texts = np.array([[f"t{n}", None] for n in range(9000)], dtype=object, order="F")
+texts[-1, 1] = shared = [grid]
 figure, axes = plt.subplots(1, 2)
 class Item(pydantic.BaseModel):
     size: int
@@ -174,6 +182,8 @@ await child.result() and None""")
         assert (await kept.restart()).lost == {}
         assert await kept.run("int(frame.a.sum()), str(frame.b.dtype)") == (1249975000, "category")
         assert await kept.run("grid[1, 2] += 1; float(grid[1, 2])") == 203
+        assert await kept.run("texts.shape, texts[5].tolist()") == ((9000, 2), ["t5", None])
+        assert await kept.run("texts[-1, 1] is shared and shared[0] is grid")
         assert await kept.run("axes[1] is figure.axes[1]")
         assert await kept.run("item == Item(size='1') and await child.result() == Item(size=5)")
         assert "image/png" in (await kept.runner.execute("figure")).outputs[0]["data"]
@@ -250,6 +260,21 @@ async def test_a_context_is_saved_only_once_it_has_changed(host_session, runtime
         assert (await kept.runner.execute("1")).stderr == ""
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [3, 40_000])
+async def test_a_table_that_was_only_read_is_not_saved(host_session, rows):
+    table = pd.DataFrame({"n": range(rows), "x": 0.5, "text": "a", "any": pd.Series(["b"] * rows, dtype=object)})
+    async with kept_in(host_session, "kernel", table) as kept:
+        await kept.run("print(context.head(), context.groupby('text').n.sum(), context.describe(), context.loc[1])")
+        assert await kept.restart() in (None, ([], {}, 1))
+        await kept.run("context.loc[1, 'x'] = 2")
+        await kept.save(100)
+        assert len((await kept.keeper.load(kept.agent, kept.runner)).lost) == 1
+        await kept.run("1")
+        assert (await kept.restart()).names == ["context"]
+        assert await kept.run("float(context.x[1])") == 2
+
+
 @both_runtimes
 async def test_a_converted_context_comes_back_beside_the_original(host_session, runtime):
     async with kept_in(host_session, runtime, "[1]" + " " * MB) as kept:
@@ -306,6 +331,9 @@ async def test_a_save_gives_way_to_a_cell_and_one_that_is_cancelled_leaves_the_l
     assert await kept.run("x") == 2
     assert not saving.done()
     await until(kept.stored)
+    async with kept_in(kept.session, kept.agent.spec.runtime) as heir:  # it finds what a killed host would leave
+        await heir.keeper.adopt(heir.agent, kept.session.id, kept.agent.id)
+        assert await heir.load() == (["x"], {}, 1)
     saving.cancel()
     await asyncio.wait([saving])
     assert kept.stored() == {}
@@ -338,6 +366,45 @@ async def test_a_kernel_that_dies_in_an_operation_is_reported_by_the_next_cell(h
         assert cell.lost_state
         assert "this cell was not run" in cell.error.message
         assert await kept.run("'ran' in globals()") is False
+
+
+async def test_a_kernel_that_died_at_rest_is_replaced_by_a_load(host_session):
+    async with kept_in(host_session, "kernel") as kept:
+        await kept.run("x = 1")
+        await kept.save()
+        await kept.runner.execute("import os, threading; threading.Timer(0.01, os._exit, [1]).start()")
+        await until(lambda: not kept.runner.alive)
+        assert await kept.keeper.load(kept.agent, kept.runner) == (["x"], {}, 1)
+        assert await kept.run("x") == 1
+
+
+@pytest.mark.parametrize(
+    ("report", "refusal"),
+    [
+        ("None", "keeps getting stuck"),
+        ("{'saved': {}, 'pieces': {'../x': b'x'}}", "malformed"),
+        ("{'saved': {'files': {'../x': {'pieces': [], 'executable': False}}}, 'pieces': {}}", "malformed"),
+        ("{'saved': {'variables': {'x': ['0' * 32]}}, 'pieces': {}}", "lacks some of its pieces"),
+        ("{'saved': {'state': {'note': 'x' * (9 << 20)}}, 'pieces': {}}", "more than a save may hold"),
+    ],
+)
+async def test_a_false_report_leaves_the_last_save(host_session, report, refusal):
+    async with kept_in(host_session, "kernel") as kept:
+        await kept.run("x = 1")
+        await kept.save()
+        await kept.run(f"{REPORTS}{report}")
+        with pytest.raises(HostError, match=refusal):
+            await kept.save()
+        assert await kept.load() == (["x"], {}, 1)
+
+
+async def test_a_piece_that_is_named_many_times_is_not_read_past_the_limit(host_session):
+    async with kept_in(host_session, "kernel") as kept:
+        file = "{'pieces': ['0' * 32] * 999, 'executable': False}"
+        await kept.run(f"{REPORTS}{{'saved': {{'files': {{'a': {file}}}}}, 'pieces': {{'0' * 32: bytes(99_999)}}}}")
+        await kept.save()
+        with pytest.raises(HostError, match="saved_files_mb"):
+            await kept.files()
 
 
 @both_runtimes

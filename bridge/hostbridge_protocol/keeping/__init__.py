@@ -8,3 +8,4 @@ STEP = "variables.step"
 PIECE = 1 << 19  # a step then fits in the least that a guest may be allowed to send
 MOST_FILES = 2000
 MOST_VARIABLES = 10_000
+LONGEST_NAME = 200

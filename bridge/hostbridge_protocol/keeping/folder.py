@@ -1,6 +1,7 @@
 """The files in a runtime's working folder. The runtime reads and writes them; the host sees only their bytes."""
 
 import os
+import re
 import shutil
 import stat
 from collections.abc import Callable
@@ -10,7 +11,8 @@ from . import MOST_FILES, PIECE
 from .pieces import NoRoom, Outbox, Writer
 
 # It is the home and the temporary folder too, so libraries and skills keep their own files there.
-_NOT_ITS_WORK = (".cache", ".config", ".ipython", ".local", ".matplotlib", "skill-")
+_NOT_ITS_WORK = re.compile(r"\.(cache|config|ipython|local|matplotlib)|skill-[a-z0-9_]{8}")
+_MOST_DEPTH = 32
 _MOST_ENTRIES = 5 * MOST_FILES
 _MOST_NAMED = 100
 
@@ -22,7 +24,7 @@ class Folder:
 
     def is_empty(self) -> bool:
         try:
-            return all(name.startswith(_NOT_ITS_WORK) for name in os.listdir(self.path))
+            return all(map(_NOT_ITS_WORK.fullmatch, os.listdir(self.path)))
         except OSError:
             return True
 
@@ -76,7 +78,7 @@ class Folder:
                 left_out[prefix or "."] = f"it could not be listed: {error.strerror}"
                 continue
             for name in (prefix + name for name in names if name != "__pycache__"):
-                if name.startswith(_NOT_ITS_WORK):
+                if _NOT_ITS_WORK.fullmatch(name):
                     continue
                 if len(found) + len(folders) >= _MOST_ENTRIES:
                     left_out[f"{name} and all after it"] = f"only {MOST_FILES:,} files are kept"
@@ -88,6 +90,8 @@ class Folder:
                     continue
                 if not name.isprintable() or "\\" in name:
                     left_out[ascii(name)] = "its name is not plain text"
+                elif name.count("/") > _MOST_DEPTH:
+                    left_out[name] = f"it is more than {_MOST_DEPTH} folders deep"
                 elif stat.S_ISDIR(status.st_mode):
                     folders.append(name)
                     waiting.append(f"{name}/")
@@ -106,10 +110,10 @@ class Folder:
             with open(os.path.join(self.path, name), "rb") as file:
                 while data := file.read(min(PIECE, status.st_size + 1)):
                     writer.write(data)
+            pieces = writer.finish()
         except (OSError, NoRoom) as error:
             writer.discard()
             raise error if isinstance(error, OSError) else OSError("it was still being written") from None
-        pieces = writer.finish()
         if status.st_size >= PIECE:  # a small one can change twice within one tick of the clock that stamps it
             self._read[name] = stamps, pieces
         return pieces

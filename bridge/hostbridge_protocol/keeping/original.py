@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from . import arrays
 from .pieces import NoRoom, Outbox, Writer
 
 _SMALL = 1 << 16
@@ -19,15 +20,26 @@ _CHANGES = re.compile(
 
 class _Small(bytearray):
     def write(self, data: Any) -> None:
-        if len(self) + memoryview(data).nbytes > _SMALL:
-            raise NoRoom
+        self.expect(memoryview(data).nbytes)
         self += data.raw() if hasattr(data, "raw") else data
+
+    def expect(self, size: int) -> None:
+        if len(self) + size > _SMALL:
+            raise NoRoom
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: Any) -> None:
+        super().__init__(file, 5)
+        self.fast = True  # no note of which objects are shared: that differs between equal values
+        self._file = file
+
+    def reducer_override(self, value: Any) -> Any:
+        return arrays.reduced(value, self._file)
 
 
 def _pickle(value: Any, file: Any) -> None:
-    pickler = pickle.Pickler(file, 5)
-    pickler.fast = True  # no note of which objects are shared: that differs between equal values
-    pickler.dump(value)
+    _Pickler(file).dump(value)
 
 
 def _if_small(value: Any) -> bytes | None:
@@ -47,8 +59,7 @@ class Original:
         self.seems_changed = False  # by the look of the cells
         self._can_change = not isinstance(value, str | bytes | int | float | None)
         self._read = False
-        # Even the start of a DataFrame's pickle takes time in proportion to its size.
-        self._small = _if_small(value) if isinstance(value, list | dict | set) else None
+        self._small = _if_small(value) if self._can_change else None
         self._pieces: list[str] | None = None
 
     def note(self, source: str) -> None:
@@ -70,8 +81,8 @@ class Original:
             if self._pieces is None:
                 _pickle(fetch(self.handle), first := Writer(outbox, math.inf, sending=False))
                 self._pieces = first.finish()
+            return now.finish() == self._pieces
         except NoRoom:
             return None
         except Exception:
             return False
-        return now.finish() == self._pieces

@@ -20,10 +20,13 @@ from typing import Any
 
 import cloudpickle
 
-EARLIER_CELL = "<cell before the restart"
+from . import arrays
+from .pieces import Writer
 
+_EARLIER_CELL = "<cell before the restart"
 _MOST_PARTS = 20_000  # of one variable that a later one can share; an object with a name of its own always can be
 _LONG = 1024
+_NO_ITEMS = ()
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _FUNCTION_FIELDS = ("__defaults__", "__kwdefaults__", "__qualname__", "__module__", "__doc__", "__type_params__")
 _CACHED: Any = type(functools.cache(len))
@@ -46,7 +49,15 @@ class Shared:
         self.named = {id(value) for value in named if _counts(value)}
         self._parts: list[object] = []  # kept alive, so that no other object gets the id of one
 
-    def dump(self, name: str, value: Any, file: Any) -> Callable[[], None]:
+    def refer_to(self, module: str) -> None:
+        """What a cell imported from it stays the module's own, such as `rcParams`, and does not become a copy."""
+        found = getattr(sys.modules.get(module), "__dict__", {})
+        if module != "__main__" and not str(found.get("__file__")).startswith(f"{self.folder}/"):
+            for name, value in list(found.items()):
+                if id(value) in self.named and not name.startswith("_"):
+                    self.places.setdefault(id(value), ("imported", module, name))
+
+    def dump(self, name: str, value: Any, file: Writer) -> Callable[[], None]:
         """Returns a function to call if the pickle is kept. Later ones may then refer to it."""
         pickler = _Pickler(file, self)
         pickler.dump(value)
@@ -70,16 +81,14 @@ def _counts(value: Any) -> bool:
     return not isinstance(value, types.ModuleType | types.BuiltinFunctionType) and value is not _NO_ITEMS
 
 
-_NO_ITEMS = ()
-
-
 @functools.lru_cache(1024)
 def _is_value(kind: Any) -> bool:
     return issubclass(kind, _VALUES) or str(kind.__module__).startswith(_MODULES_OF_VALUES)
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: Any, shared: Shared) -> None:
+    def __init__(self, file: Writer, shared: Shared) -> None:
+        self._writer = file
         self.parts: dict[int, object] = {}
         self.room = _MOST_PARTS
         self._places, self._named, self._folder = shared.places, shared.named, shared.folder
@@ -123,6 +132,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             raise TypeError("a file handle is never reopened")
         if kind.__module__ in _MODULES_OF_HANDLES:
             raise TypeError("a connection is never reopened")
+        if (parts := arrays.reduced(value, self._writer, self._folder)) is not NotImplemented:
+            return parts
         return super().reducer_override(value)
 
 
@@ -137,6 +148,8 @@ class Unpickler(pickle.Unpickler):
         kind, name, *at = place
         if kind == "text":
             return self._folder + os.fsdecode(name)
+        if kind == "imported":
+            return getattr(importlib.import_module(name), at[0])
         if name not in (self._given if kind == "given" else self._parts):
             raise pickle.UnpicklingError(f"it needs `{name}`, which is gone")
         return self._given[name] if kind == "given" else self._parts[name][at[0]]
@@ -158,7 +171,7 @@ def _new_function(code: bytes, source: str, namespace: dict[str, Any], name: str
     """Its source gets a name that no cell of this runtime will have, for tracebacks and `inspect`."""
     loaded = marshal.loads(code)
     if source:
-        file = f"{EARLIER_CELL} {zlib.crc32(source.encode(errors='replace')):08x}>"
+        file = f"{_EARLIER_CELL} {zlib.crc32(source.encode(errors='replace')):08x}>"
         linecache.cache[file] = (0, None, source.splitlines(keepends=True), file)
         loaded = _moved(loaded, file)
     return types.FunctionType(loaded, namespace, name, None, closure)

@@ -8,6 +8,8 @@ from typing import Any
 
 from . import PIECE
 
+TOO_SLOW = "saving it took too long"
+
 _STEP_S = 0.004  # the longest that it works without asking whether a cell is waiting
 _LARGE = 1 << 16
 _WITH_THE_REPORT = 1 << 18
@@ -28,9 +30,14 @@ def _digest(data: bytes | bytearray | memoryview) -> str:
 
 
 class Outbox:
-    """`known` are the pieces that the host has. What is `unsent` at the end goes with the report."""
+    """`known` are the pieces that the host has. What is `unsent` at the end goes with the report.
 
-    def __init__(self, step: Step, known: Iterable[str]) -> None:
+    After `most_s` of CPU time nothing more is written, since a guest that used up its time would be ended.
+    """
+
+    def __init__(self, step: Step, known: Iterable[str], most_s: float) -> None:
+        self.is_late = False
+        self._deadline = time.process_time() + most_s
         self.unsent: dict[str, bytes] = {}
         self.known = set(known)
         self._step = step
@@ -57,6 +64,7 @@ class Outbox:
             self._dropped = []
             if not self._step(sent):
                 raise GiveWay
+            self.is_late = time.process_time() > self._deadline
             self._due = time.monotonic() + _STEP_S
 
 
@@ -74,9 +82,8 @@ class Writer:
 
     def write(self, data: Any) -> None:
         view = data.raw() if hasattr(data, "raw") else memoryview(data)  # an array's memory, in whichever order
+        self.expect(len(view))
         self.size += len(view)
-        if self.size > self._room:
-            raise NoRoom
         # An array begins a piece of its own, so that a change to one column moves no other.
         if len(view) >= 2 * _LARGE or len(self._pending) + len(view) > PIECE:
             self._flush()
@@ -86,6 +93,10 @@ class Writer:
             return
         for at in range(0, len(view), PIECE):
             self._piece(view[at : at + PIECE])
+
+    def expect(self, size: int) -> None:
+        if self.size + size > self._room:
+            raise NoRoom
 
     def finish(self) -> list[str]:
         self._flush()
@@ -100,6 +111,8 @@ class Writer:
             self._piece(pending)
 
     def _piece(self, data: bytearray | memoryview) -> None:
+        if self._outbox.is_late and self.size > _LARGE:
+            raise TimeoutError(TOO_SLOW)
         self._digests.append(digest := _digest(data))
         if self._sending and self._outbox.add(digest, data):
             self._new.append(digest)

@@ -13,14 +13,15 @@ from typing import IO, Any
 from .. import contexts, envelopes
 from ..client import CellApi, outcome
 from ..errors import HostError, describe
-from ..text import one_line
-from . import MOST_VARIABLES, STEP
+from ..text import one_line, without_surrogates
+from . import LONGEST_NAME, MOST_VARIABLES, STEP
 from .folder import Folder
 from .original import Original
-from .pieces import GiveWay, NoRoom, Outbox, Reader, Writer
+from .pieces import TOO_SLOW, GiveWay, NoRoom, Outbox, Reader, Writer
 
 _OF_THE_SHELL = re.compile(r"_{1,3}|_i{1,3}|_i?\d+|__\w+__|_exit_code")
 _SUBMODULES = re.compile(r"\bimport +([\w., ]*\.[\w., ]*)")
+_SOURCES = re.compile(r"\bfrom +([\w.]+) +import\b")
 _PYTHON = importlib.util.MAGIC_NUMBER.hex()
 _SMALL = 1 << 16
 _MOST_LISTED = 50
@@ -36,7 +37,7 @@ class Variables:
         self._path_at_first = list(sys.path)
         self._folder = Folder(os.getcwd())
         self._original = Original()
-        self._imports: set[str] = set()  # `import a.b` binds only `a`
+        self._imports: set[str] = set()  # the modules of `import a.b` and `from a import b`, which bind no name
         self._stuck: dict[str, int] = {}  # the objects that a save had to be interrupted in
 
     def take_context(self, handle: str | None) -> None:
@@ -46,8 +47,10 @@ class Variables:
     def note(self, source: str) -> None:
         """Before each cell."""
         self._original.note(source)
-        for names in _SUBMODULES.findall(source) if "import" in source else ():
-            self._imports.update(name for name in re.split(r"[, ]+", names) if "." in name)
+        if "import" in source:
+            self._imports.update(_SOURCES.findall(source))
+            for names in _SUBMODULES.findall(source):
+                self._imports.update(name for name in re.split(r"[, ]+", names) if "." in name)
 
     def holds_anything(self) -> bool:
         """Whether a save could have anything in it."""
@@ -60,6 +63,8 @@ class Variables:
                 return envelopes.success(operations[request["operation"]](**request["arguments"]))
         except HostError as error:
             return envelopes.failure(error)
+        except KeyboardInterrupt:
+            return envelopes.failure(HostError("it took longer than agents.cell_timeout_s", "timeout"))
         except BaseException as error:
             return envelopes.failure(HostError(describe(error)))
 
@@ -68,7 +73,7 @@ class Variables:
         return {
             name: value
             for name, value in list(self._namespace.items())
-            if given.get(name, _ABSENT) is not value and isinstance(name, str) and not _OF_THE_SHELL.fullmatch(name)
+            if given.get(name, _ABSENT) is not value and _is_a_cells(name)
         }
 
     def _given(self) -> dict[str, Any]:
@@ -103,9 +108,9 @@ class Variables:
         except (TypeError, ValueError, OSError) as error:
             raise HostError(str(error), "invalid_result") from None
 
-    def _save(self, most_bytes: int, most_file_bytes: int, known: list[str]) -> dict[str, Any] | None:
+    def _save(self, most_bytes: int, most_file_bytes: int, most_s: float, known: list[str]) -> dict[str, Any] | None:
         """None if it gave way."""
-        outbox = Outbox(self._step, known)
+        outbox = Outbox(self._step, known, most_s)
         try:
             saved = self._save_variables(outbox, most_bytes) | self._folder.save(outbox, most_file_bytes)
         except GiveWay:
@@ -140,6 +145,8 @@ class Variables:
         from .pickling import Shared
 
         shared = Shared(self._namespace, given, list(own.values()), self._folder.path)
+        for module in self._imports:
+            shared.refer_to(module)
         # Definitions first, so that none is lost with a value that holds it. Then the small, so that they all fit.
         waiting = sorted(list(own)[:MOST_VARIABLES], key=lambda name: not callable(own[name]))
         for most in (_SMALL, room):
@@ -148,7 +155,7 @@ class Variables:
                 writer = Writer(outbox, min(most, room))
                 try:
                     if self._stuck.get(name) == id(own[name]):
-                        raise TimeoutError("saving it took too long")
+                        raise TimeoutError(TOO_SLOW)
                     keep = shared.dump(name, own[name], writer)
                     saved[name] = writer.finish()
                 except KeyboardInterrupt:
@@ -219,5 +226,9 @@ class Variables:
             raise GiveWay from None  # the host has given up this save, and knows why
 
 
+def _is_a_cells(name: object) -> bool:
+    return type(name) is str and name.isidentifier() and len(name) <= LONGEST_NAME and not _OF_THE_SHELL.fullmatch(name)
+
+
 def _why(error: BaseException) -> str:
-    return one_line(str(error) or describe(error), 300)
+    return without_surrogates(one_line(str(error) or describe(error), 300))

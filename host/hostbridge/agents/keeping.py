@@ -5,7 +5,7 @@ import contextlib
 import weakref
 from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from pydantic import ValidationError
 
@@ -20,14 +20,18 @@ from ..processes.confinement import Policy
 from ..records.agents import ContextRef
 from ..runtimes.authority import Authority
 from ..runtimes.runner import CellRunner
-from ..store.contexts import Contexts
-from ..store.saves import Checked, Contents, Digest, Draft, Reasons, Save, Shelf
+from ..store.contexts import MAX_SESSION_BYTES, Contexts
+from ..store.saves import Checked, Contents, Digest, Draft, Reasons, Shelf
 from ..util.threads import in_thread, to_the_end
 from .agent import Agent
 
 _STALL_S = 30  # a save that has not been heard from for this long is stuck in some object's own code
 _RETRY_S = 0.05
+_MOST_INTERRUPTIONS = 3  # after each, a kernel leaves out the variable that it was stuck in
+_LEAST_TIMEOUT_S = 120  # short cells are no reason to cut off an import or a large copy
 _NOT_KEPT = "FILES_NOT_KEPT.txt"
+
+_Attempt = Literal["done", "gave way", "interrupted"]
 
 
 class Loaded(NamedTuple):
@@ -58,6 +62,8 @@ class Keeper:
         self._policy = policy
         self._contexts = stored
         self._session_id = session_id
+        self._timeout_s = max(config.cell_timeout_s, _LEAST_TIMEOUT_S)
+        self._sizes: dict[str, int] = {}  # of the saves that are large enough to count
         self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
 
     async def give(self, agent: Agent, runner: CellRunner, variables: Mapping[str, ContextRef]) -> None:
@@ -72,12 +78,12 @@ class Keeper:
         handles = {name: reference.handle for name, reference in variables.items()}
         async with runner.reserved():
             runner.unsaved = runner.holds_anything = True
-            await runner.operate("give", self._config.cell_timeout_s, handles=handles)
+            await runner.operate("give", self._timeout_s, handles=handles)
 
     async def get(self, agent: Agent, runner: CellRunner, name: str) -> Any:
         """A copy of one variable, as `contexts.sendable` makes it."""
         async with runner.reserved():
-            reply = await runner.operate("get", self._config.cell_timeout_s, name=name)
+            reply = await runner.operate("get", self._timeout_s, name=name)
         if (found := contexts.marker(reply)) is None:
             return reply
         if not (found.handle.startswith("data-") and self._contexts.holds(agent.id, found.handle)):
@@ -86,14 +92,17 @@ class Keeper:
 
     async def save(self, agent: Agent, runner: CellRunner, most_bytes: int) -> None:
         """It gives way to whatever else wants the runtime, and then begins again. If it fails, the last save stays."""
-        while runner.unsaved and runner.alive and not await self._try_to_save(agent, runner, most_bytes):
+        interruptions = 0
+        while runner.unsaved and (attempt := await self._try_to_save(agent, runner, most_bytes)) != "done":
+            if (interruptions := interruptions + (attempt == "interrupted")) > _MOST_INTERRUPTIONS:
+                raise HostError("the runtime's save keeps getting stuck; delete what it cannot pickle", "timeout")
             await asyncio.sleep(_RETRY_S)
 
     async def load(self, agent: Agent, runner: CellRunner) -> Loaded | None:
         """Into a new runtime. None if there is no save. Telling the model what is gone is now up to the caller."""
         shelf = self._shelf(agent)
         async with runner.reserved(), self._lock(agent):
-            runner.loss = None
+            await runner.accept_loss()
             if (last := shelf.last()) is None:
                 return None
             saved = last.contents
@@ -107,7 +116,7 @@ class Keeper:
                     raise HostError("the save has no such piece", "not_found")
                 return await in_thread(partial(shelf.piece, last, payload["piece"]))
 
-            needed, timeout_s = saved.pieces(), self._config.cell_timeout_s
+            needed, timeout_s = saved.pieces(), self._timeout_s
             try:
                 reply = await runner.operate("load", timeout_s, serve, saved=saved.model_dump(), pieces=last.inline)
                 with _checking():
@@ -116,24 +125,19 @@ class Keeper:
                 if error.code == "start_failed":
                     raise
                 await runner.close()  # it may hold any part of them
-                runner.loss = None
+                await runner.accept_loss()
                 await runner.ready()
                 return Loaded([], lost | _all_of(saved, f"the save could not be loaded: {error}"), last.after_cell)
-        names = [name for name in saved.variables if name in set(restored.names)]
+        names = list(filter(set(restored.names).__contains__, saved.variables))
         return Loaded(names, lost | restored.lost | _as_files(restored.lost_files), last.after_cell)
 
     async def files(self, agent: Agent) -> Any:
         """A reply that `contexts.received` turns into a list of Paths. A last file names any that were left out."""
         shelf = self._shelf(agent)
-
-        def read(last: Save) -> dict[str, list[bytes]]:
-            files = last.contents.files.items()
-            return {name: [shelf.piece(last, digest) for digest in file.pieces] for name, file in sorted(files)}
-
         async with self._lock(agent):
             if (last := shelf.last()) is None or not (last.contents.files or last.contents.left_out):
                 return []
-            found = await in_thread(partial(read, last))
+            found = await in_thread(partial(shelf.files, last, self._config.saved_files_mb * MB))
         if left_out := last.contents.left_out:
             found[_NOT_KEPT] = ["".join(f"{name}: {why}\n" for name, why in left_out.items()).encode(errors="replace")]
         writer = Writer(None, "its files", up=True)
@@ -149,51 +153,64 @@ class Keeper:
         async with self._lock(agent):
             await to_the_end(partial(self._shelf(agent).copy_from, Shelf(session_id, agent_id)))
 
-    async def _try_to_save(self, agent: Agent, runner: CellRunner, most_bytes: int) -> bool:
-        """False if it gave way."""
-        shelf, most_file_bytes = self._shelf(agent), self._config.saved_files_mb * MB
-
-        async def serve(payload: Any) -> bool:
-            if runner.wanted:
-                return False
-            try:
-                with _checking():
-                    step = _Step.model_validate(payload)
-                if any(changes := draft.take(step.pieces, step.dropped)):
-                    await to_the_end(partial(shelf.write, *changes))
-            except HostError as error:
-                failures.append(error)
-            return not (runner.wanted or failures)
-
-        failures: list[HostError] = []
-        async with contextlib.AsyncExitStack() as outer, contextlib.AsyncExitStack() as reservation:
-            if not (await reservation.enter_async_context(runner.reserved(urgent=False)) and runner.alive):
-                return True
-            await outer.enter_async_context(self._lock(agent))
-            last, after_cell = shelf.last(), runner.count
-            draft, report = Draft(last, most_bytes + most_file_bytes), _Saved(saved=Contents(), pieces={})
-            if not runner.unsaved or not (runner.holds_anything or last or getattr(agent, "converses", False)):
-                return True
+    async def _try_to_save(self, agent: Agent, runner: CellRunner, most_bytes: int) -> _Attempt:
+        shelf = self._shelf(agent)
+        # The runtime is let go first: nobody waits for superseded pieces to be removed.
+        async with contextlib.AsyncExitStack() as afterwards, runner.reserved(urgent=False) as is_free:
+            if not (is_free and runner.alive and runner.unsaved):
+                return "done"
+            await afterwards.enter_async_context(self._lock(agent))
+            last = shelf.last()
+            if not (runner.holds_anything or last or getattr(agent, "converses", False)):
+                return "done"
 
             async def sweep() -> None:
                 if shelf.has_pieces():
-                    await to_the_end(partial(shelf.sweep, last))
+                    self._sizes[agent.id] = await to_the_end(partial(shelf.sweep, last))
 
-            outer.push_async_callback(sweep)
+            afterwards.push_async_callback(sweep)
+            room = min(most_bytes + self._config.saved_files_mb * MB, MAX_SESSION_BYTES - sum(self._sizes.values()))
+            draft, report = Draft(last, room), _Saved(saved=Contents(), pieces={})
             if runner.holds_anything:
-                stall_s = min(_STALL_S, self._config.cell_timeout_s)
-                limits = {"most_bytes": most_bytes, "most_file_bytes": most_file_bytes}
-                reply = await runner.operate("save", stall_s, serve, known=list(draft.known), **limits)
-                if failures:
-                    raise failures[0]
-                if reply is None:
-                    return False
-                with _checking():
-                    report = _Saved.model_validate(reply)
+                if (sent := await self._receive(agent, runner, draft, most_bytes)) is None:
+                    return "gave way" if runner.wanted else "interrupted"
+                report = sent
             shelf.write(*draft.take(report.pieces))
-            shelf.commit(save := draft.finish(report.saved, self._authority(agent)._asdict(), after_cell))
+            shelf.commit(save := draft.finish(report.saved, self._authority(agent)._asdict(), runner.count))
             last, runner.unsaved = save, False
-        return True
+        return "done"
+
+    async def _receive(self, agent: Agent, runner: CellRunner, draft: Draft, most_bytes: int) -> _Saved | None:
+        """The runtime's save, or None if it stopped short."""
+        shelf, failures = self._shelf(agent), list[HostError]()
+
+        async def serve(payload: Any) -> bool:
+            """Whether it may go on."""
+            if not (runner.wanted or failures):
+                try:
+                    with _checking():
+                        step = _Step.model_validate(payload)
+                    if any(changes := draft.take(step.pieces, step.dropped)):
+                        await to_the_end(partial(shelf.write, *changes))
+                except HostError as error:
+                    failures.append(error)
+            return not (runner.wanted or failures)
+
+        cell_s, is_guest = self._config.cell_timeout_s, agent.spec and agent.spec.runtime == "sandbox"
+        reply = await runner.operate(
+            "save",
+            self._timeout_s,
+            serve,
+            min(_STALL_S, cell_s),
+            known=list(draft.known),
+            most_bytes=most_bytes,
+            most_file_bytes=self._config.saved_files_mb * MB,
+            most_s=(cell_s if is_guest else self._timeout_s) / 2,  # a guest's CPU time is bounded as for a cell
+        )
+        if failures:
+            raise failures[0]
+        with _checking():
+            return None if reply is None else _Saved.model_validate(reply)
 
     def _shelf(self, agent: Agent) -> Shelf:
         return Shelf(self._session_id, agent.id)

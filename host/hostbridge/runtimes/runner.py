@@ -3,6 +3,8 @@ early and replaced when it is lost."""
 
 import asyncio
 import contextlib
+import math
+import time
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
@@ -134,12 +136,15 @@ class CellRunner:
         finally:
             self._turn.release()
 
-    async def operate(self, operation: str, timeout_s: float, serve: Serve | None = None, **arguments: Any) -> Any:
-        """While `reserved`: have the runtime do something that is no cell. Each of its steps may take `timeout_s`."""
+    async def operate(
+        self, operation: str, timeout_s: float, serve: Serve | None = None, stall_s: float = math.inf, **arguments: Any
+    ) -> Any:
+        """While `reserved`: have the runtime do something that is no cell. `stall_s` bounds each of its steps."""
         runtime, clock = await self.ready(), Clock()
+        deadline = time.monotonic() + timeout_s
 
         def wind() -> None:
-            clock.start(timeout_s, lambda: self._work.spawn(runtime.time_out()))
+            clock.start(min(stall_s, deadline - time.monotonic()), lambda: self._work.spawn(runtime.time_out()))
 
         async def step(payload: Any) -> Any:
             assert serve is not None
@@ -166,6 +171,12 @@ class CellRunner:
         finally:
             self._port.serve = None
             await self._port.steps.wait()
+
+    async def accept_loss(self) -> None:
+        """While `reserved`: if the runtime has gone, the caller knows. The next cell gets a new one, and is run."""
+        if self._starting and self._starting.done() and not self.alive:
+            await self.close()
+        self.loss = None
 
     async def interrupt(self, status: CellStatus = "interrupted") -> None:
         """Stop the running cell, if there is one."""

@@ -15,13 +15,14 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from hostbridge_protocol import packets, values
 from hostbridge_protocol.errors import HostError
-from hostbridge_protocol.keeping import MOST_FILES, MOST_VARIABLES
+from hostbridge_protocol.keeping import LONGEST_NAME, MOST_FILES, MOST_VARIABLES
 from hostbridge_protocol.text import one_line
 
 from ..util import paths
 from . import locks
 
 _INLINE_BYTES = 1 << 18
+_LARGEST_LIST = 8 << 20
 _BLOCK = 4096  # what even the smallest file takes
 
 
@@ -34,6 +35,7 @@ def _relative(name: str) -> str:
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
 Line = Annotated[str, AfterValidator(lambda text: one_line(text, 400))]
 Reasons = Annotated[dict[Line, Line], Field(max_length=2 * MOST_VARIABLES)]
+Name = Annotated[str, Field(max_length=LONGEST_NAME)]
 _FileName = Annotated[str, Field(max_length=4096), AfterValidator(_relative)]
 
 
@@ -49,7 +51,7 @@ class SavedFile(Checked):
 
 
 class Contents(Checked):
-    variables: Annotated[dict[str, list[Digest]], Field(max_length=MOST_VARIABLES + 1)] = {}  # in the order of loading
+    variables: Annotated[dict[Name, list[Digest]], Field(max_length=MOST_VARIABLES + 1)] = {}  # in the order of loading
     lost: Reasons = {}
     files: Annotated[dict[_FileName, SavedFile], Field(max_length=MOST_FILES)] = {}
     folders: Annotated[list[_FileName], Field(max_length=MOST_FILES)] = []
@@ -90,6 +92,17 @@ class Shelf:
         with _explained("read the saved variables"):
             return save.inline.get(digest) or (self._folder / digest).read_bytes()
 
+    def files(self, save: Save, room: int) -> dict[str, list[bytes]]:
+        """Each in its pieces. A runtime can name one piece any number of times, so only `room` bytes are read."""
+        found: dict[str, list[bytes]] = {}
+        for name, file in sorted(save.contents.files.items()):
+            found[name] = []
+            for digest in file.pieces:
+                found[name].append(piece := self.piece(save, digest))
+                if (room := room - len(piece)) < 0:
+                    raise HostError("the agent's files take more than agents.saved_files_mb; raise it", "too_large")
+        return found
+
     def write(self, pieces: dict[str, bytes], dropped: Iterable[str] = ()) -> None:
         with _explained("save the variables"):
             for digest in dropped:
@@ -101,7 +114,12 @@ class Shelf:
                 (self._folder / digest).write_bytes(data)
 
     def commit(self, save: Save) -> None:
-        packet = packets.encode(0, 0, *values.pack(save._asdict() | {"contents": save.contents.model_dump()}))
+        try:
+            packet = packets.encode(0, 0, *values.pack(save._asdict() | {"contents": save.contents.model_dump()}))
+        except (TypeError, ValueError) as error:
+            raise HostError(f"the runtime's report is malformed: {error}", "protocol_error") from None
+        if len(packet) > _LARGEST_LIST:
+            raise HostError("the runtime sent more than a save may hold", "too_large")
         with _explained("save the variables"):
             draft = self._file.with_suffix(".draft")
             try:
@@ -114,12 +132,17 @@ class Shelf:
     def has_pieces(self) -> bool:
         return self._folder.exists()
 
-    def sweep(self, last: Save | None) -> None:
-        """Free the pieces of earlier saves, and of those that were cut short."""
+    def sweep(self, last: Save | None) -> int:
+        """Free the pieces of earlier saves, and of those that were cut short. Returns the bytes in the others."""
+        needed, size = last.contents.pieces() if last else set(), 0
         with contextlib.suppress(OSError):
-            for name in set(os.listdir(self._folder)) - (last.contents.pieces() if last else set()):
-                (self._folder / name).unlink()
+            for entry in list(os.scandir(self._folder)):
+                if entry.name in needed:
+                    size += entry.stat().st_size
+                else:
+                    os.unlink(entry)
             self._folder.rmdir()
+        return size
 
     def copy_from(self, other: "Shelf") -> None:
         if (save := other.last()) is None:
