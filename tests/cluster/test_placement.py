@@ -5,16 +5,20 @@ The first test runs this file again beside a Ray cluster, where the others place
 
 import asyncio
 import importlib.util
+import io
 import os
 import signal
 import sys
 from pathlib import Path
 
+import PIL.Image
 import pytest
 
 import ray_cluster
 import tools
 from hostbridge import Capsule, Session
+from hostbridge.agents.screen import pictures
+from kept import kept_in
 from support import capabilities, obedient, spawn, until, value
 
 RAY = os.environ.get("HOSTBRIDGE_TEST_RAY")
@@ -103,6 +107,19 @@ async def test_children_recurse_over_a_large_context(placed, runtime):
     task += "finish(len(context) + len(events) + await rlm.ask('finish(context)', context=1))"
     code = f"await rlm.map({task!r}, [{runtime!r} * 1_000_000] * 6, runtime={runtime!r})"
     assert await value(placed, code) == [len(runtime) * 1_000_000 + 3] * 6
+
+
+@both_runtimes
+async def test_variables_files_and_images_pass_wherever_a_runtime_is(placed, runtime):
+    PIL.Image.new("1", (3, 2)).save(png := io.BytesIO(), format="png")
+    async with kept_in(placed, runtime) as kept:
+        await kept.give(png=png.getvalue())
+        await kept.run("import os\ndata = os.urandom(2 << 20); open('a.png', 'wb').write(png)")
+        data = await kept.get("data")
+        assert (await kept.restart()).lost == {}
+        assert await kept.get("data") == data
+        cell = await kept.runner.execute("from IPython.display import Image; Image('a.png')")
+        assert pictures(cell) == [("image/png", png.getvalue())]
 
 
 async def test_a_kernel_is_confined(placed):
