@@ -78,7 +78,9 @@ def _counts(value: Any) -> bool:
         return value.__module__ == "__main__" or "<locals>" in value.__qualname__
     if type(value) in _ATOMS:
         return isinstance(value, str | bytes) and len(value) >= _LONG
-    return not isinstance(value, types.ModuleType | types.BuiltinFunctionType) and value is not _NO_ITEMS
+    if isinstance(value, types.BuiltinFunctionType):
+        return not isinstance(value.__self__, types.ModuleType | type | None)
+    return not isinstance(value, types.ModuleType) and value is not _NO_ITEMS
 
 
 @functools.lru_cache(1024)

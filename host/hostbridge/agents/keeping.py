@@ -161,7 +161,7 @@ class Keeper:
                 return "done"
             await afterwards.enter_async_context(self._lock(agent))
             last = shelf.last()
-            if not (runner.holds_anything or last or getattr(agent, "converses", False)):
+            if not (runner.holds_anything or last or agent.converses):
                 return "done"
 
             async def sweep() -> None:
