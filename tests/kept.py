@@ -21,8 +21,8 @@ class Kept:
         self.keeper = host.keeper
         spec = AgentSpec(prompt="", model=host.catalog.default, runtime=runtime, context=context)
         self.agent = agent = Agent(new_agent_id(), "kept", None, spec, host.events)
-        agent.move("start")
         host.tree.agents[agent.id] = agent
+        agent.move("start")
         agent.broker = host.broker.delegate(Caller("agent", agent.id), ["*"])
         described = RuntimeSpec(context and context.handle)
         self.runner = CellRunner(lambda: host.runtimes.new(runtime), agent.broker, lambda: described)
@@ -72,4 +72,3 @@ async def kept_in(session, runtime, context=None):
     finally:
         await kept.runner.close()
         await kept.agent.broker.close(0)
-        del kept.host.tree.agents[kept.agent.id]
