@@ -136,7 +136,7 @@ async def test_only_a_regular_file_goes_up(shared_tree, path, problem):
         ("await host.context.read(handle=context, offset=0)", "not the caller's"),
         ("await host.context.pipe_out(descriptor=0, handle=context, offset=0)", "not the caller's"),
         ("await rlm.ask('finish(context)', context_handle=context)", "no context with that handle"),
-        ("await host.context.place(handle=context, description='')", "the person's own cells"),
+        ("await host.context.place(handle=context, draft='', description='')", "the person's own cells"),
     ],
 )
 @pytest.mark.slow

@@ -90,17 +90,20 @@ async def _tap(request: Request, handle: str, data: memoryview, at: int) -> int:
 
 
 async def _place(request: Request, facts: dict[str, Any], chunks: list[Chunk], folder: str) -> str:
-    digest = hasher("data")
-    for chunk in chunks:
-        digest.update(chunk)
-    handle = f"data-{digest.hexdigest()}"
-    facts = {key: fact for key, fact in facts.items() if key != "kind"} | {"handle": handle}
-    if not (os.path.exists(os.path.join(folder, handle)) and await request("context.place", facts)):
-        with tempfile.NamedTemporaryFile(dir=folder, prefix=DRAFT) as file:
+    def digest() -> str:
+        state = hasher("data")
+        for chunk in chunks:
+            state.update(chunk)
+        return f"data-{state.hexdigest()}"
+
+    with tempfile.NamedTemporaryFile(dir=folder, prefix=DRAFT) as file:
+        with library("concurrent.futures").ThreadPoolExecutor(1) as thread:
+            handle = thread.submit(digest)
             file.writelines(chunks)
             file.flush()
-            await request("context.place", facts | {"draft": os.path.basename(file.name)})
-    return handle
+        facts = {key: fact for key, fact in facts.items() if key != "kind"}
+        await request("context.place", facts | {"handle": handle.result(), "draft": os.path.basename(file.name)})
+    return str(handle.result())
 
 
 async def fetch(request: Request, handle: str, limit: int | None = None) -> Fetched:

@@ -70,16 +70,10 @@ class RuntimeNeeds(Family):
 
     @handler("context.place", effect="pure", audience="person")
     async def place_context(
-        self,
-        handle: str,
-        description: str,
-        preview: str = "",
-        whole: bool = False,
-        needs: str = "",
-        draft: str | None = None,
-    ) -> bool:
-        """Store the value in the file `draft` of that folder. With no `draft`, say whether it is stored already."""
-        return self._contexts.place(handle, description, preview, whole, needs, draft)
+        self, handle: str, draft: str, description: str, preview: str = "", whole: bool = False, needs: str = ""
+    ) -> None:
+        """Store the value that is in the file `draft` of that folder."""
+        self._contexts.place(handle, draft, description, preview, whole, needs)
 
     @handler("context.read", effect="pure")
     async def read_context(self, handle: str, offset: Count, ctx: Context) -> dict[str, Any]:

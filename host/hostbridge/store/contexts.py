@@ -50,7 +50,8 @@ class Contexts:
         if type == "context.folder":
             return str(self.folder())
         if type == "context.place":
-            return self.place(**payload)
+            self.place(**payload)
+            return None
         return await (self.take(**payload) if type == "context.put" else self.piece(**payload, for_person=True))
 
     def folder(self) -> Path:
@@ -120,25 +121,17 @@ class Contexts:
         return True
 
     def place(
-        self,
-        handle: str,
-        description: str,
-        preview: str = "",
-        whole: bool = False,
-        needs: str = "",
-        draft: str | None = None,
-    ) -> bool:
-        """Take in a blob that a person has hashed, and written to `draft`. With none, say whether it is here."""
-        if not contexts.HANDLE.fullmatch(handle) or (draft and (not draft.startswith(transfer.DRAFT) or "/" in draft)):
+        self, handle: str, draft: str, description: str, preview: str = "", whole: bool = False, needs: str = ""
+    ) -> None:
+        """Take in a blob that a person has hashed, and written to the file `draft` in this folder."""
+        if not contexts.HANDLE.fullmatch(handle) or not draft.startswith(transfer.DRAFT) or "/" in draft:
             raise HostError("that is no handle, or no draft", "invalid_arguments")
         with _explained("store the context"):
+            size = (self._folder / draft).stat().st_size
             if is_new := not (self._folder / handle).exists():
-                if not draft:
-                    return False
-                self._check_room((self._folder / draft).stat().st_size)
+                self._check_room(size)
                 os.link(self._folder / draft, self._folder / handle)
-            self._note(handle, (self._folder / handle).stat().st_size, is_new, description, preview, whole, needs)
-        return True
+        self._note(handle, size, is_new, description, preview, whole, needs)
 
     def find(self, handle: str) -> ContextRef:
         if handle in self._known:
