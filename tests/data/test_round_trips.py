@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as numpys
 
@@ -129,6 +129,7 @@ def test_a_frame_is_exact_whatever_its_columns_and_labels(data):
     labels = data.draw(st.lists(KEYS, min_size=len(names), max_size=len(names)))
     frame.columns = pd.Index(labels, object, tupleize_cols=False)
     frame = frame.iloc[data.draw(st.slices(3))]
+    assume(getattr(frame.index, "freqstr", None) not in ("-1bh", "-2bh"))
     assert_same(through(frame), frame)
 
 
@@ -137,10 +138,12 @@ def test_a_column_keeps_its_dtype_and_can_be_changed(name):
     column = series(COLUMNS[name]).rename((name, 1))
     for value in (column, column[:0], column.to_frame(), column.array):
         assert_same(through(value), value)
+        facts, chunks = contexts.encode(value)
+        assert_same(contexts.decode(facts["kind"], bytearray().join(chunks)), value)
     if "sparse" not in name and "arrow" not in name:
-        got = through(column.to_frame())
-        got.iloc[0, 0] = column.iloc[2]
-        assert repr(got.iloc[0, 0]) == repr(column.iloc[2])
+        got, twin = through(column.to_frame()), column.to_frame().copy()
+        got.iloc[0, 0] = twin.iloc[0, 0] = column.iloc[2]
+        assert_same(got, twin)
 
 
 @pytest.mark.parametrize("name", INDEXES)
@@ -220,6 +223,11 @@ class Table(pd.DataFrame):
         (lambda: np.zeros(1, [("a", object)]), "df is an array of dtype [('a', 'O')]"),
         (lambda: pd.DataFrame({"u": pd.array([bytes(16)], pd.ArrowDtype(pa.uuid()))}), "df['u'] is of the Arrow ext"),
         (lambda: dt.time(tzinfo=dt.tzinfo()), "df is in a time zone of type tzinfo"),
+        pytest.param(
+            lambda: pd.Series(0, INDEXES["bh"][::-1]),
+            "df.index is an index with the freq",
+            marks=pytest.mark.skipif(pd.__version__ >= "3", reason="only pandas 2 disowns this freq"),
+        ),
         (circular, "df[0][0][0][0] is circular"),
     ],
 )

@@ -134,14 +134,17 @@ def _index(index: Any, writer: Nested) -> Any:
         codes = [arrays.encode(level, writer) for level in index.codes]
         return node("levels", [_index(level, writer) for level in index.levels], codes, names)
     has_freq = isinstance(index, pandas.DatetimeIndex | pandas.TimedeltaIndex) and index.freq is not None
-    return node("index", _column(index, writer), *names, _freq(index.freq, writer) if has_freq else None)
+    return node("index", _column(index, writer), *names, _freq(index, writer) if has_freq else None)
 
 
-def _freq(freq: Any, writer: Nested) -> Any:
+def _freq(index: Any, writer: Nested) -> Any:
     """By its fields, since its name leaves out holidays and hours."""
+    freq = index.freq
     fields = {name: field for name, field in freq.kwds.items() if name != "calendar"}
     with contextlib.suppress(ValueError, TypeError, AttributeError):
         if _offset(type(freq).__name__, freq.n, freq.normalize, fields) == freq:
+            # Slicing can leave a freq that pandas would not accept for these dates.
+            _plain_index(type(index)(index, freq=None, copy=True).array, freq=freq)
             return node("freq", type(freq).__name__, int(freq.n), freq.normalize, writer.exact(fields))
     raise UnfitError(f"an index with the freq {freq!r}", "set its .freq to None")
 
