@@ -9,6 +9,7 @@ import pickle
 import shutil
 import sqlite3
 import stat
+from pathlib import Path
 from zoneinfo import ZoneInfo
 
 import numpy as np
@@ -96,13 +97,14 @@ async def test_the_guest_is_refused_an_array_by_name_and_place_before_any_call(o
 
 @both_runtimes
 @pytest.mark.slow
-async def test_a_file_is_copied_to_its_agents_folder_and_then_to_a_private_place(open_session, runtime):
-    session = await open_session(model=obedient(), agents={"runtime": runtime})
+async def test_a_file_is_copied_to_its_agents_folder_and_then_to_a_private_place(shared_tree, runtime):
+    session = shared_tree
     task = "import os\ncopy = await rlm.ask(context)\nfinish({'file': [copy], 'own': copy.is_relative_to(os.getcwd())})"
     inner = f"{WRITE}finish(Path('out.txt'))"
-    await value(session, f"child = await rlm.run({task!r}, context={inner!r})")
+    await value(session, f"child = await rlm.run({task!r}, context={inner!r}, runtime={runtime!r})")
     assert await value(session, "got = await child.result(); got['own'], got == await child.result()") == (True, True)
-    (copy,) = (paths.home() / "sessions" / session.id / "files").glob("*/out.txt")
+    copy = Path(await value(session, "str(got['file'][0])"))
+    assert copy.is_relative_to(paths.home() / "sessions" / session.id / "files")
     assert (copy.read_text(), stat.S_IMODE(copy.stat().st_mode)) == ("made", 0o600)
     copy.write_text("edit")
     assert await value(session, "(await child.result())['file'][0].read_text()") == "made"
