@@ -62,11 +62,16 @@ class _Cell:
     def __init__(self) -> None:
         self.view = View()
         self.pace = _Pace()
-        self.shown = False
+        self.shown = self.shown_live = False
         self.waits: dict[Wait, int] = {}  # with the number of its plain calls that have an answer
         self.unfinished: tuple[Wait, int] | None = None  # the last batch, if it may have items with no answer
         self.turns: dict[Turn, _Pace] = {}
         self.turn_waits: dict[Wait, Turn] = {}
+
+    @property
+    def is_live(self) -> bool:
+        waits = any(not wait.task.cancelling() for wait in self.waits)
+        return waits or any(status_of(agent) in UNFINISHED for agent in reversed(self.view.agents))
 
 
 class CellViews:
@@ -167,7 +172,8 @@ class CellViews:
         answered = cell.waits.pop(wait)
         if wait.items > 1 and self._answered(wait, answered) < wait.items:
             cell.unfinished = wait, answered
-        if not cell.waits and not self._is_brief(cell):
+        # Children that are awaited one by one would each cost a pass over all. The kernel asks for what is left out.
+        if not cell.waits and not self._is_brief(cell) and not (cell.shown_live and cell.is_live):
             self._draw_tree(cell, wait.show)
 
     def _schedule(self) -> None:
@@ -189,9 +195,7 @@ class CellViews:
 
     def _draw_tree(self, cell: _Cell, show: Show, always: bool = True) -> None:
         view, cell.shown = cell.view, True
-        live = any(not wait.task.cancelling() for wait in cell.waits) or any(
-            status_of(agent) in UNFINISHED for agent in view.agents
-        )
+        cell.shown_live = live = cell.is_live
         waiting = self._stalls.lines() or ["Waiting for the model's reply"] * (view.total == 1 and not view.agents)
         state = {"live": live, "waiting": waiting * live, "rerun": None}
         if cell.unfinished and not live:

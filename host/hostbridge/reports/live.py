@@ -23,6 +23,7 @@ _NOTHING = Usage()
 class _Folded(NamedTuple):
     statuses: collections.Counter[str]  # of it and all below it
     status: str
+    cause: str  # if it failed
     before: Usage
     spent: Usage
 
@@ -34,11 +35,11 @@ class View:
         self.calls_answered = 0
         self.kept = 0  # items that an earlier run has answered
         self.usage = Usage()  # of those calls, and of the agents that are folded away
-        self._failed_calls: collections.Counter[str] = collections.Counter()  # by cause
+        self._causes: collections.Counter[str] = collections.Counter()  # of failed calls and folded agents
         self._named_calls: dict[str, list[dict[str, str]]] = collections.defaultdict(list)
         self._folded: dict[Agent, _Folded] = {}
         self._folded_statuses: collections.Counter[str] = collections.Counter()
-        self._folded_done = 0
+        self._folded_tops: collections.Counter[str] = collections.Counter()
         self.began = time.monotonic()
 
     def add(self, agent: Agent, before: Usage = _NOTHING) -> None:
@@ -48,14 +49,15 @@ class View:
                 return
             folded = self._folded.pop(agent)
             self._folded_statuses -= folded.statuses
-            self._folded_done -= folded.status == "completed"
+            self._folded_tops[folded.status] -= 1
+            self._causes -= collections.Counter([folded.cause] * (folded.status == "failed"))
             self.usage, before = self.usage - folded.spent, folded.before
         self.agents.setdefault(agent, before)
 
     def call_failed(self, name: str, prompt: str, error: HostError) -> None:
         cause = _cause(error)
-        self._failed_calls[cause] += 1
-        if self._failed_calls[cause] <= _NAMED:
+        self._causes[cause] += 1
+        if len(self._named_calls[cause]) < _NAMED:
             self._named_calls[cause].append({"name": name, "hint": one_line(prompt, _HINT_CHARS)})
 
     @property
@@ -76,14 +78,14 @@ class View:
                 agent = agent if agent is top or agent.parent is None else agent.parent
         counts = self._folded_statuses + collections.Counter(status_of(agent) for agent, _ in everyone)
         contexts = collections.Counter(_handle(agent) for agent in (*chosen, *failed))
-        completed = self._folded_done + sum(status_of(top) == "completed" for top in self.agents)
+        completed = self._folded_tops["completed"] + sum(status_of(top) == "completed" for top in self.agents)
         return {
             "failures": self._failures(failed, contexts),
             "agents": [_row(agent, top, contexts) for agent, top in listed if agent in chosen],
-            "hidden": counts.total() - len(chosen) - len(failed),
+            "hidden": counts.total() - len(chosen) - len(failed) - self._folded_tops["failed"],
             "counts": {status: counts[status] for status in _ORDER if counts[status]},
             "done": self.kept + completed + self.calls_answered,
-            "failed": len(failed) + self._failed_calls.total(),
+            "failed": len(failed) + self._causes.total(),
             "total": self.total,
             "usage": sum((top.tree_usage - before for top, before in self.agents.items()), self.usage).to_dict(),
             "seconds": time.monotonic() - self.began,
@@ -94,7 +96,7 @@ class View:
         agents: dict[str, list[Agent]] = collections.defaultdict(list)
         for agent in failed:
             agents[_cause(agent.error, agent.name)].append(agent)
-        counts = self._failed_calls + collections.Counter({cause: len(some) for cause, some in agents.items()})
+        counts = self._causes + collections.Counter({cause: len(some) for cause, some in agents.items()})
 
         def named(cause: str) -> list[dict[str, str]]:
             items = [{"name": agent.name, "hint": _hint(agent, contexts)} for agent in agents[cause][:_NAMED]]
@@ -104,13 +106,17 @@ class View:
 
     def _fold(self) -> None:
         """Beyond a screenful, ended agents become counts."""
-        ended = (top for top in self.agents if top.life is None and status_of(top) != "failed")
-        for top in sorted(ended, key=lambda top: _ORDER[status_of(top)])[_ROWS:]:
+        ended = (top for top in self.agents if top.life is None)
+        ranked = sorted(ended, key=lambda top: _ORDER[top.status])
+        failed = sum(top.status == "failed" for top in ranked)  # they come first, and take no row
+        for top in ranked[_ROWS:failed] + ranked[failed + _ROWS :]:
+            cause = _cause(top.error, top.name) if top.status == "failed" else ""
+            self._causes.update([cause] * (top.status == "failed"))
             before = self.agents.pop(top)
             statuses = collections.Counter[str](status_of(agent) for agent in top.subtree())
-            self._folded[top] = folded = _Folded(statuses, status_of(top), before, top.tree_usage - before)
+            self._folded[top] = folded = _Folded(statuses, top.status, cause, before, top.tree_usage - before)
             self._folded_statuses += statuses
-            self._folded_done += status_of(top) == "completed"
+            self._folded_tops[top.status] += 1
             self.usage += folded.spent
 
 

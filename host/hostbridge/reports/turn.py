@@ -17,6 +17,7 @@ Block = dict[str, Any]
 Heard = ModelCallStarted | Wrote | MessageAdded | CellStarted | CellEnded | Answered
 
 _REPLY_CHARS, _CODE_CHARS = 100_000, 12_000
+_QUEUED_S = 0.2  # every agent is queued for a moment
 _FIGURE_BYTES = 32 << 20  # of one turn: they are saved in the notebook
 
 
@@ -129,7 +130,7 @@ class Turn:
         agent = self.agent
         if not agent.listening:
             return "Stopping" if agent.error else "Finishing"
-        if agent.status == "queued":
+        if agent.status == "queued" and time.time() - self._began > _QUEUED_S:
             return "Waiting for a free place among the agents"
         if self._cell:
             call = next(iter(agent.broker.calls.values()), None) if agent.broker else None
