@@ -13,6 +13,7 @@ from hostbridge_protocol.text import plain
 from hostbridge_protocol.views.markup import Bundle
 from hostbridge_protocol.views.tree import tree_bundle
 
+_DRAWN_WITH = {"tree": "failures", "turn": "blocks", "step": "message", "progress": "message"}
 _REDRAW_S = 0.1
 _MOST_OUTPUTS = 44  # JupyterLab hides all but the first 50 of a cell
 
@@ -43,7 +44,7 @@ class Displays:
 
     def show(self, event: Envelope) -> None:
         kind = event.get("kind")
-        if kind not in ("tree", "turn") and not (kind in ("step", "progress") and "message" in event):
+        if _DRAWN_WITH.get(str(kind)) not in event:  # anybody's handler may send an event of the same kind
             return
         key: str = event["id" if kind == "turn" else "kind"]
         with self._lock:
@@ -75,7 +76,9 @@ class Displays:
         """Around a question to the person. It is an output too, and no event is heard until it is answered."""
         self.outputs += 1
         turns = [event for event in list(self._latest.values()) if event["kind"] == "turn" and event["live"]]
-        self._redraw([turn | {"waiting": ["Waiting for your answer"]} for turn in turns])
+        for turn in turns:
+            prose = turn["current"] and {"prose": turn["current"]["prose"]}  # the question holds the step's code
+            self._redraw([turn | {"waiting": ["Waiting for your answer"], "current": prose}])
         yield
         self._redraw([turn | {"at": time.time()} for turn in turns])
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from hostbridge_protocol.text import clip, one_line, plain
 from hostbridge_protocol.views.frames import table_html
-from hostbridge_protocol.views.markup import MONO, QUIET, Bundle, Html, colour, count, page, tag, usage_text
+from hostbridge_protocol.views.markup import MONO, QUIET, Bundle, Html, colour, count, gist, page, tag, usage_text
 from hostbridge_protocol.views.tree import as_of, headline, rows_html, rows_text
 
 from .prose import EDGE, PRE, TINT, markdown, python
@@ -105,22 +105,15 @@ def _step_html(step: Block) -> Html:
         source = tag("pre", python("\n".join(lines)), style=f"{PRE};white-space:pre-wrap")
         return tag("div", tag("div", title, style=_HEAD), source, texts, style=_BOX)
     trouble = step.get("error") if status == "error" else None
-    gist = tag("span", trouble or _gist(code), style=f"{MONO};{f'color:{_RED}' if trouble else QUIET}")
+    about = tag("span", trouble or gist(code), style=f"{MONO};{f'color:{_RED}' if trouble else QUIET}")
     facts = [status] * (status not in ("ok", "error"))
     if step.get("seconds", 0) >= 0.1:
         facts.append(f"{step['seconds']:.1f} s")
     aside = tag("span", " · ".join(facts), style=f"{QUIET};margin-left:12px")
-    line = tag("span", title, gist, style="flex:1;min-width:0;overflow:hidden;text-overflow:ellipsis")
+    line = tag("span", title, about, style="flex:1;min-width:0;overflow:hidden;text-overflow:ellipsis")
     summary = tag("span", line, aside, style="display:inline-flex;width:96%;width:calc(100% - 16px)")
     source = tag("pre", python(code), style=f"{PRE};max-height:32em")
     return tag("details", tag("summary", summary, style=f"{_HEAD};cursor:pointer"), source, texts, style=_BOX)
-
-
-def _gist(code: str) -> str:
-    """Its opening comment, or else what follows its imports."""
-    lines = [line for line in code.split("\n") if line.strip()]
-    own = [line for line in lines if not line.startswith(("import ", "from "))] or lines or [""]
-    return one_line(own[0], 140) + " …" * (len(own) > 1 and not own[0].startswith("#"))
 
 
 def _part_html(part: dict[str, Any]) -> Html:

@@ -1,11 +1,13 @@
 """One agent: its task, its cells with their outputs and figures, and its answer."""
 
 import re
+import time
 from typing import Any
 
 from ..text import clip, plain
 from .frames import table_html, table_of
 from .markup import CLIPPED, QUIET, ROW, Bundle, Html, badge, block, card, fold, quiet, tag, usage_text
+from .tree import as_of
 
 _BASE64 = re.compile(r"[A-Za-z0-9+/=\s]+")
 
@@ -14,7 +16,9 @@ def agent_bundle(agent: dict[str, Any]) -> Bundle:
     lines = [f"Child {agent['name']} · {agent['status']} · {agent['model']} · {usage_text(agent['usage'])}"]
     for cell in agent["cells"]:
         lines += [f">>> {cell['code']}", *(clip(output_text(output), 2000) for output in cell["outputs"])]
-    return {"text/plain": plain("\n".join([*lines, agent["outcome"]])), "text/html": card(agent_html(agent))}
+    moment = [as_of({"at": time.time()})] if agent["status"] in ("queued", "running") else []
+    html = card(agent_html(agent), [quiet(line) for line in moment])
+    return {"text/plain": plain("\n".join([*lines, *moment, agent["outcome"]])), "text/html": html}
 
 
 def agent_html(agent: dict[str, Any], is_open: bool = True) -> list[object]:

@@ -4,7 +4,7 @@ import html
 import re
 from collections.abc import Iterable
 
-from ..text import plain
+from ..text import one_line, plain
 
 Bundle = dict[str, str]
 
@@ -97,6 +97,13 @@ def usage_text(usage: dict[str, float]) -> str:
         usd = f" (first cost ${usage.get('replayed_usd', 0):.4f})" * bool(usage.get("replayed_usd"))
         parts.append(f"{int(replayed):,} replayed{usd}")
     return " · ".join(parts)
+
+
+def gist(code: str) -> str:
+    """Code in one line: its opening comment, or else what follows its imports."""
+    lines = [line for line in code.split("\n") if line.strip()]
+    own = [line for line in lines if not line.startswith(("import ", "from "))] or lines or [""]
+    return one_line(own[0], 140) + " …" * (len(own) > 1 and not own[0].startswith("#"))
 
 
 def count(number: int, noun: str) -> str:

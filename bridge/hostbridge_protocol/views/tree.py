@@ -4,7 +4,7 @@ import time
 from typing import Any
 
 from ..text import one_line
-from .markup import CLIPPED, MONO, QUIET, ROW, Bundle, Html, badge, card, colour, count, quiet, tag, usage_text
+from .markup import CLIPPED, MONO, QUIET, ROW, Bundle, Html, badge, card, colour, count, gist, quiet, tag, usage_text
 
 _BAR_CHARS = 24
 
@@ -125,7 +125,7 @@ def _hint(hint: str) -> Html:
 
 
 def _row(row: dict[str, Any]) -> Html:
-    usage, text = row["usage"], one_line(row["text"], 160)
+    usage, text = row["usage"], gist(row["text"])
     cost = f"${usage['usd']:.4f}" if usage["usd"] else f"{usage['input_tokens'] + usage['output_tokens']:,} tokens"
     line = tag(
         "div",
