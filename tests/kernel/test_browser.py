@@ -24,12 +24,22 @@ CELLS = {
     "sandbox": "%%sandbox chapters\nimport statistics\nawait host.math.add(a=round(statistics.mean(map(len, inputs['chapters']))))",
     "approve": "host_request_sync('mail.send', {'to': 'ada@example.org'})",
     "child": "child = await rlm.run('Plot it.', name='plotter')\nawait child.result()\nchild",
+    "turn": "%%ask\nAttack.",
     "host": "%host",
     "stop": "await host.slow.read(600)",
     "again": "'chapters' in globals(), await host.math.add(a=1)",
 }
 PLOT = "import matplotlib.pyplot as plt\nplt.figure(figsize=(4, 1.5)); plt.plot([1, 3, 2]); plt.show()\n"
 PLOT += "display({'text/html': '<script>window.breached = 1</script>', 'text/plain': 'a table'}, raw=True)\nfinish('Plotted.')"
+
+
+HOSTILE = r"""![a](URL/a.png) [b](URL/b) [c](javascript:window.breached=1) <URL/c> URL/d
+
+<img src="URL/e" onerror="window.breached=1"> <script>window.breached=1</script> <iframe src="URL/f"></iframe>
+<style>body {background: url(URL/g)}</style> <svg onload="window.breached=1"><image href="URL/h"/></svg>
+
+$\style{background:url(URL/i)}{x}$ $$\href{URL/j}{y}$$ \\(z\\) \begin{equation}w\end{equation}
+"""
 
 
 async def script(asked):
@@ -81,10 +91,44 @@ async def lab(guest, server, tmp_path, request):
         await process.wait()
 
 
+async def hostile_turn(page, server, run):
+    """It makes no connection and runs no script, and a fold that is opened while it works stays open."""
+    connections, opened = [], asyncio.Event()
+
+    async def connected(reader, writer):
+        connections.append(await reader.readline())
+        writer.write(b"HTTP/1.0 204 No Content\r\n\r\n")
+        writer.close()
+
+    async with await asyncio.start_server(connected, "127.0.0.1", 0) as target:
+        url = f"http://127.0.0.1:{target.sockets[0].getsockname()[1]}"
+        text = HOSTILE.replace("URL", url)
+        forms = {"text/html": f"<table><tr><td>{text}</td></tr></table>", "text/markdown": text, "text/latex": text}
+        forms |= {"image/svg+xml": text, "application/javascript": "window.breached=1", "text/plain": text}
+        code = f"for form in {list(forms.items())!r}: display(dict([form]), raw=True)\nraise ValueError({text!r})"
+
+        async def attack(asked):
+            if asked.step:
+                await opened.wait()
+            return Say(f"{text}\nThat is all.") if asked.step else Say(text, code=code)
+
+        server.script = attack
+        output = await run()
+        await output.locator("summary").click()
+        opened.set()
+        await expect(output).to_contain_text("That is all.")
+        await expect(output).to_contain_text("Done")
+        await expect(output.locator("details")).to_have_attribute("open", "")
+        await page.evaluate("url => fetch(url, {mode: 'no-cors'})", f"{url}/control")
+    assert {line.split()[1] for line in connections if line} == {b"/control"}
+    assert await page.evaluate("window.breached") is None
+    await expect(output.locator(".hostbridge :is(a, img, svg, iframe, script, style, mjx-container)")).to_have_count(0)
+
+
 @pytest.mark.parametrize(
     "lab", ["Light", "Dark"] if os.environ.get("HOSTBRIDGE_TEST_SCREENSHOTS") else ["Light"], indirect=True
 )
-async def test_a_notebook_in_jupyterlab(lab):
+async def test_a_notebook_in_jupyterlab(lab, server):
     page, theme = lab
     status = page.locator(".jp-Notebook-ExecutionIndicator")
 
@@ -125,6 +169,7 @@ async def test_a_notebook_in_jupyterlab(lab):
 
     await expect((await run("child")).locator("img")).to_be_visible()
     assert await page.evaluate("window.breached") is None
+    await hostile_turn(page, server, lambda: run("turn"))
     await expect(await run("host")).to_contain_text("Add two integers.")
     await keep("displays")
 

@@ -70,8 +70,8 @@ class Cell:
 
 
 class Notebook:
-    def __init__(self, manager, client):
-        self.manager, self.client = manager, client
+    def __init__(self, manager, client, server):
+        self.manager, self.client, self.server = manager, client, server
 
     async def run(self, code, until=None):
         return await Cell(self.client, code).until(until)
@@ -98,7 +98,7 @@ async def notebook(guest, tmp_path_factory):
         client.start_channels()
         try:
             await client.wait_for_ready(60)
-            yield Notebook(manager, client)
+            yield Notebook(manager, client, server)
         finally:
             client.stop_channels()
             await manager.shutdown_kernel(now=True)
@@ -131,6 +131,31 @@ async def test_a_long_turn_sends_each_fold_once_and_fits_the_outputs_that_jupyte
     assert re.findall(r"output (\d+)", cell.text) == list(map(str, range(55)))
     assert len(cell.outputs) < 50
     assert "The end." in cell.text
+
+
+async def test_a_conversations_turn_shows_its_own_steps_and_cost_beside_the_total(notebook):
+    await notebook.run(f"%%chat\n{task('first = 1', {'text': 'One.'}, {'text': 'Two.'})}")
+    cell = await notebook.run("%%chat\nAnd now?")
+    shown = re.fullmatch(r"Two.\nDone · \S+ · 1 call · ([\d,]+) tokens .* conversation: ([\d,]+) tokens", cell.text)
+    own, total = (int(number.replace(",", "")) for number in shown.groups())
+    assert total > 2 * own
+
+
+async def test_a_reply_streams_as_prose_and_then_code_with_no_reasoning(notebook):
+    reply = {"thinking": "In private.", "text": "I will **count**.", "code": "counted = 'so far'\n" * 400}
+    notebook.server.piece_delay_s = 0.02
+    cell = await notebook.run(f"%%ask\n{task(reply)}", until="> counted = 'so far'")
+    notebook.server.piece_delay_s = 0
+    assert cell.text.startswith("I will **count**.\nStep 1 (writing)\n")
+    await notebook.stop(cell)
+    assert "Step 1 (not run)" in cell.text
+    assert "In private" not in str(cell.messages)
+
+
+async def test_a_turn_says_what_it_waits_for(notebook):
+    await notebook.stop(await notebook.run("%%ask\nnever", until="Waiting for the model, as of"))
+    code = task("await rlm.llm('never')")
+    await notebook.stop(await notebook.run(f"%%ask\n{code}", until="Waiting for rlm.llm, as of"))
 
 
 async def test_a_reply_that_was_sent_back_is_not_left_beside_the_answer(notebook):
@@ -192,13 +217,16 @@ async def test_children_awaited_twice_and_single_calls_add_up_to_the_ledger(note
 
 
 async def test_failures_come_first_with_their_cause(notebook):
-    items = ["fine"] * 20 + ["refused"]
+    items = ["fine"] * 14 + ["refused"] * 14
     cell = await notebook.run(f"_ = await rlm.map({task('finish(context)')!r}, {items}, return_exceptions=True)")
     head, bar, cause, item, *_ = cell.text.splitlines()
-    assert head.startswith("Agents: 1 failed, 20 completed")
-    assert bar.endswith("x.] 20/21")
-    assert re.match(r"1 failed: .*the scripted cause", cause)
-    assert item.endswith(" refused")
+    assert head.startswith("Agents: 14 failed, 14 completed")
+    assert bar.endswith("############xxxxxxxxxxxx] 14/28")
+    assert re.match(r"14 failed: .*the scripted cause", cause)
+    assert item.startswith("  item-14 ")
+    assert cell.text.endswith(
+        "… and 2 more\n14 finished answers are kept. Run the cell again to pay only for the other 14."
+    )
 
 
 async def test_a_batch_that_all_failed_has_no_green(notebook):
