@@ -16,6 +16,7 @@ from ..handlers.describe import describe
 from ..processes.schemas import SchemaChecker
 from ..sandbox.backend import OnOutput
 from ..sandbox.run.service import Requester, Sandboxes
+from ..util import home
 from ..util.door import Door
 from ..util.progress import show_step
 
@@ -57,6 +58,21 @@ class Sandbox:
         service, self._service = self._open(), None
         await service.close()
         await self._schemas.close()
+
+    def __enter__(self) -> Self:
+        return home.block(self.__aenter__())
+
+    def __exit__(self, *exception: object) -> None:
+        home.block(self.__aexit__())
+
+    def run_sync(self, code: str, **options: Any) -> RunResponse:
+        """`run` for plain functions and threads: it blocks until the response. Ctrl-C ends the Run."""
+        self._open()
+        return home.block(self.run(code, **options), self._door)
+
+    def prepare_sync(self, setup_code: str, *, inputs: Any = None) -> "Image":
+        self._open()
+        return home.block(self.prepare(setup_code, inputs=inputs), self._door)
 
     async def run(
         self,
@@ -100,7 +116,7 @@ class Sandbox:
 
     def _open(self) -> Sandboxes:
         if self._service is None:
-            raise RuntimeError("use the Sandbox inside `async with Sandbox(...) as sandbox:`")
+            raise RuntimeError("use the Sandbox inside `with Sandbox(...) as sandbox:` or `async with`")
         return self._service
 
 
@@ -114,6 +130,9 @@ class Image:
     async def run(self, code: str | AsyncIterable[str], **options: Any) -> RunResponse:
         """As `Sandbox.run`."""
         return await self._sandbox.run(code, image=self.name, **options)
+
+    def run_sync(self, code: str, **options: Any) -> RunResponse:
+        return self._sandbox.run_sync(code, image=self.name, **options)
 
     def release(self) -> None:
         self._sandbox._open().images.release(self.name)

@@ -1,6 +1,7 @@
 """The one way into an event loop from another thread."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
@@ -35,4 +36,11 @@ class Door:
         """Run it on the loop, for a caller on any loop. Cancelling the wait cancels it."""
         if asyncio.get_running_loop() is self._loop:
             return work
-        return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
+        return asyncio.wrap_future(self.submit(work))
+
+    def submit(self, work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
+        """Run it on the loop, for a caller in another thread."""
+        if threading.get_ident() == self._thread:
+            work.close()
+            raise RuntimeError("a blocking call would stop the loop that has to serve it; await the async form")
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
