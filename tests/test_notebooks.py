@@ -47,7 +47,7 @@ async def test_the_tours_agent_cells_run_when_a_model_is_set(notebooks, server):
 def examples():
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))):
         for number, code in enumerate(re.findall(r"(?s)```python\n(.*?)```", page.read_text())):
-            if "asyncio.run(" in code:
+            if "# prints: " in code:
                 yield pytest.param(code, id=f"{page.name}-{number}")
 
 

@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from hostbridge_protocol.runs import RunResponse as RunResponse
 
     from .agents.family import Family as Family
+    from .app.interpreter import AsyncInterpreter as AsyncInterpreter
+    from .app.interpreter import Interpreter as Interpreter
     from .app.sandbox import Sandbox as Sandbox
     from .app.session import Session as Session
     from .broker.approval import ApprovalRequest as ApprovalRequest
@@ -36,11 +38,13 @@ require_posix()
 # Loaded on first use: workers and the CLI import this package too, and need few of these.
 _HOMES = {
     "ApprovalRequest": ".broker.approval",
+    "AsyncInterpreter": ".app.interpreter",
     "Capsule": ".sandbox.workspace.capsule",
     "Cell": ".records.cells",
     "ConfigError": ".config",
     "Context": ".broker.context",
     "HostError": "hostbridge_protocol.errors",
+    "Interpreter": ".app.interpreter",
     "Receipt": "hostbridge_protocol.runs",
     "RunResponse": "hostbridge_protocol.runs",
     "Sandbox": ".app.sandbox",

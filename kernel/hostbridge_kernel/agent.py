@@ -36,7 +36,7 @@ def _serve_operations(shell: Any, variables: Variables) -> None:
 
     async def do_execute(code: str, *arguments: Any, **options: Any) -> Any:
         variables.note(code)
-        return await execute(code, *arguments, **options) | {"holds_anything": variables.holds_anything()}
+        return await execute(code, *arguments, **options) | variables.after_cell()
 
     def operate(stream: Any, ident: list[bytes], message: dict[str, Any]) -> None:
         reply = variables.operate(values.unpack(*packets.decode(bytes(message["buffers"][0]))[2:]))

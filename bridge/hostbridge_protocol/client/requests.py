@@ -119,13 +119,14 @@ class Client:
         timeout: float | None = None,
         *,
         on_event: OnEvent | None = None,
+        args: Sequence[Any] = (),
         convert: values.Convert | None = None,
     ) -> Any:
         """`host_request` for plain functions and threads: it blocks until the reply.
 
         `convert` is given each object that cannot be sent, and may return one that can.
         """
-        pending = self._prepare(type, payload, timeout, on_event, convert=convert)
+        pending = self._prepare(type, payload, timeout, on_event, args, convert)
         deadline = None if timeout is None else time.monotonic() + timeout + _GRACE_S
         try:
             self.transport.open(pending)

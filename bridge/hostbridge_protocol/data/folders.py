@@ -36,27 +36,43 @@ def content(path: Path) -> Any:
     if not path.is_dir():
         return from_file(path.read_bytes(), path)
     left_out: dict[str, list[str]] = collections.defaultdict(list)
-    names, size = [], 0
-    for name, length in _walk(path, "", [], left_out):
-        names.append(name)
-        if len(names) > MOST_FILES or (size := size + length) > MOST_BYTES:
-            limit = f"{MOST_FILES:,} files or {MOST_BYTES >> 30} GB"
-            raise ValueError(f"the folder {path} holds more than {limit}; pass a part, or list the rest in its .ignore")
     found = {}
-    for name in sorted(names):
+    for name in _listed(path, left_out):
         try:
             found[name] = from_file((path / name).read_bytes(), name)
         except ValueError:
             left_out["neither UTF-8 nor binary"].append(name)
         except OSError:
             left_out["unreadable"].append(name)
+    _report(path, left_out, bool(found))
+    return found
+
+
+def names(path: Path) -> list[str]:
+    """Of the files in a folder that are not hidden, linked or ignored. The others are reported on stderr."""
+    left_out: dict[str, list[str]] = collections.defaultdict(list)
+    found = _listed(path, left_out)
+    _report(path, left_out, bool(found))
+    return found
+
+
+def _listed(path: Path, left_out: dict[str, list[str]]) -> list[str]:
+    found, size = [], 0
+    for name, length in _walk(path, "", [], left_out):
+        found.append(name)
+        if len(found) > MOST_FILES or (size := size + length) > MOST_BYTES:
+            limit = f"{MOST_FILES:,} files or {MOST_BYTES >> 30} GB"
+            raise ValueError(f"the folder {path} holds more than {limit}; pass a part, or list the rest in its .ignore")
+    return sorted(found)
+
+
+def _report(path: Path, left_out: dict[str, list[str]], found: bool) -> None:
     report = "; ".join(f"{len(group):,} {reason} ({_some(group)})" for reason, group in left_out.items())
     if not found:
         why = f"all is left out: {report}" if report else "it is empty"
         raise ValueError(f"the folder {path} gives no files, since {why}. Pass another folder, or a dict of Paths")
     if report:
         print(f"Left out of {one_line(str(path), 200)}: {report}.", file=sys.stderr)
-    return found
 
 
 def _some(names: list[str]) -> str:

@@ -7,5 +7,6 @@ REQUEST, REPLY = "host_operation_request", "host_operation_reply"
 STEP = "variables.step"
 PIECE = 1 << 19  # a step then fits in the least that a guest may be allowed to send
 MOST_FILES = 2000
+MOST_CHANGED = 1000  # that one cell lists
 MOST_VARIABLES = 10_000
 LONGEST_NAME = 200

@@ -30,7 +30,7 @@ class Folder:
 
     def save(self, outbox: Outbox, room: int) -> dict[str, Any]:
         """The smallest first, so that one large file does not crowd out the rest."""
-        found, folders, left_out = self._look(outbox)
+        found, folders, left_out = self.look(outbox.pause)
         files: dict[str, Any] = {}
         too_large = f"the files that are kept may take {room / (1 << 20):,g} MB (agents.saved_files_mb)"
         for name, status in sorted(found.items(), key=lambda item: (item[1].st_size, item[0])):
@@ -69,7 +69,10 @@ class Folder:
                     os.unlink(path)
         return lost
 
-    def _look(self, outbox: Outbox) -> tuple[dict[str, os.stat_result], list[str], dict[str, str]]:
+    def look(
+        self, pause: Callable[[], object] = lambda: None
+    ) -> tuple[dict[str, os.stat_result], list[str], dict[str, str]]:
+        """Its files, its folders, and what is left out with the reason."""
         found, folders, left_out, waiting = dict[str, os.stat_result](), list[str](), {}, [""]
         for prefix in waiting:
             try:
@@ -83,7 +86,7 @@ class Folder:
                 if len(found) + len(folders) >= _MOST_ENTRIES:
                     left_out[f"{name} and all after it"] = f"only {MOST_FILES:,} files are kept"
                     return found, folders, left_out
-                outbox.pause()
+                pause()
                 try:
                     status = os.lstat(os.path.join(self.path, name))
                 except OSError:  # a thread or a subprocess has just removed it

@@ -1,5 +1,6 @@
 """The host's operations on the variables of one runtime. None of them goes by a name that a cell can rebind."""
 
+import builtins
 import contextlib
 import importlib.util
 import io
@@ -12,9 +13,11 @@ from typing import IO, Any
 
 from .. import contexts, envelopes
 from ..client import CellApi, outcome
+from ..client.tools import as_function
 from ..errors import HostError, describe
 from ..text import one_line, without_surrogates
 from . import LONGEST_NAME, MOST_VARIABLES, STEP
+from .files import Files
 from .folder import Folder
 from .original import Original
 from .pieces import TOO_SLOW, GiveWay, NoRoom, Outbox, Reader, Writer
@@ -36,6 +39,7 @@ class Variables:
         self._at_first = dict(namespace)
         self._path_at_first = list(sys.path)
         self._folder = Folder(os.getcwd())
+        self._files = Files(self._folder)
         self._original = Original()
         self._imports: set[str] = set()  # the modules of `import a.b` and `from a import b`, which bind no name
         self._stuck: dict[str, int] = {}  # the objects that a save had to be interrupted in
@@ -52,12 +56,14 @@ class Variables:
             for names in _SUBMODULES.findall(source):
                 self._imports.update(name for name in re.split(r"[, ]+", names) if "." in name)
 
-    def holds_anything(self) -> bool:
-        """Whether a save could have anything in it."""
-        return bool(self._own()) or not self._original.surely_intact() or not self._folder.is_empty()
+    def after_cell(self) -> dict[str, Any]:
+        """The files that it changed, and whether a save could have anything in it."""
+        holds = bool(self._own()) or not self._original.surely_intact() or not self._folder.is_empty()
+        return {"holds_anything": holds, "files": self._files.changed()}
 
     def operate(self, request: dict[str, Any]) -> envelopes.Envelope:
         operations: dict[str, Any] = {"give": self._give, "get": self._get, "save": self._save, "load": self._load}
+        operations |= {"define": self._define, "read": self._files.read, "write": self._write}
         try:
             with warnings.catch_warnings(action="ignore"):
                 return envelopes.success(operations[request["operation"]](**request["arguments"]))
@@ -97,6 +103,17 @@ class Variables:
                 raise HostError(f"the agent could not take `{name}`: {_why(error)}", "invalid_arguments") from None
         for name, value in copies.items():
             self._set(name, value)
+
+    def _define(self, tools: dict[str, dict[str, Any]]) -> None:
+        """One that is named as a builtin must not take its place in libraries too."""
+        for name, entry in tools.items():
+            place = self._namespace if hasattr(builtins, name) else vars(builtins)
+            place[name] = as_function(self._api.client, name, entry)
+
+    def _write(self, handles: dict[str, str]) -> None:
+        for name, handle in handles.items():
+            self._files.write(name, outcome(contexts.download(self._api.request, handle)))
+        self._files.changed()  # by no cell
 
     def _get(self, name: str) -> Any:
         if name not in self._namespace:
@@ -180,6 +197,7 @@ class Variables:
 
         state, given = saved["state"], self._given()
         lost_files = self._folder.load(saved, read)
+        self._files.changed()
         self._restore(state)
         if state.get("context") == self._original.handle:
             given["context"] = self._original.value

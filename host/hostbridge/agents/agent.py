@@ -4,7 +4,7 @@ import asyncio
 import os
 import time
 from collections.abc import Iterator
-from typing import Any, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
@@ -24,6 +24,15 @@ class Fields(BaseModel):
     """A reply of a built-in handler, or what a family keeps about an agent."""
 
     model_config = ConfigDict(defer_build=True)
+
+
+class Answering(Protocol):
+    """Where `finish` leads."""
+
+    @property
+    def wants_json(self) -> bool: ...
+
+    async def finish(self, value: Any) -> None: ...
 
 
 class Turn(Fields):
@@ -68,6 +77,7 @@ class Agent:
         self.tree_usage = Usage()  # with all below it
         self.step = ""  # what it is doing, and the last of what it wrote
         self.text = ""
+        self.has_made_files = False
         self.kept: dict[str, str] = {}  # each family's, as JSON
         self.revived: float | None = None  # when it was set to go on after it had been stopped
         self.unclaimed: dict[str, list[Agent]] = {}  # the children that it had started by then, by their task
@@ -78,6 +88,7 @@ class Agent:
         self.broker: Broker | None = None
         self.conversation: Conversation | None = None
         self.life: asyncio.Task[None] | None = None
+        self.answering: Answering | None = None  # in place of a conversation, if someone else's model drives it
         self._events = events
 
     @classmethod

@@ -5,6 +5,7 @@ import csv
 import functools
 import importlib.util
 import json
+import re
 import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -53,48 +54,13 @@ class Briefings(NamedTuple):
 
     async def of(self, spec: AgentSpec, depth: int, has_parent: bool, plan: Plan, here: bool = False) -> Briefing:
         config = self.config.agents
-        window = sub_window = None
-        sub_model = self.catalog.for_callee(None, spec.model)
-        with contextlib.suppress(HostError):  # the first call reports it, unless that call is replayed
-            window = await self.catalog.context_tokens(spec.model)
-            sub_window = await self.catalog.context_tokens(sub_model)
+        window = await self._window(spec.model)
         local = self.catalog.is_local(spec.model)
         small = local or (window is not None and window <= _SMALL_WINDOW_TOKENS)
         short = config.prompt == "short" if config.prompt else small
         action = config.action or ("fence" if local or config.prompt == "short" else "tool")
-        in_kernel = spec.runtime == "kernel" or here
-        granted = {name: entry.describe() for name, entry in plan.handlers.items() if name not in self.table.built_in}
-        system = self.prompts.render(
-            "system",
-            action=action,
-            compact=short,
-            runtime="here" if here else spec.runtime,
-            conversation=spec.conversation,
-            python="{}.{}".format(*sys.version_info) if in_kernel else "3.14",
-            depth=depth,
-            has_context=spec.context is not None,
-            has_parent=has_parent,
-            can_recurse=depth < config.max_depth and "rlm.ask" in plan.handlers,
-            can_call_models="rlm.llm" in plan.handlers,
-            model=spec.model,
-            sub_model=sub_model != spec.model and sub_model,
-            call_chars=sub_window and sub_window * _CHARS_PER_TOKEN // 1000 * 1000,
-            max_turns=config.max_turns,
-            max_output_chars=config.max_output_chars,
-            cell_timeout_s=config.cell_timeout_s,
-            memory_mb=config.memory_mb if in_kernel else self.config.sandbox.memory_mb,
-            scratch_mb=config.scratch_mb if in_kernel else self.config.sandbox.files.max_mb,
-            network=config.network,
-            read=config.read,
-            write=config.write,
-            lacks=confinement.shortcomings(config.network) if in_kernel else [],
-            packages=_installed() if in_kernel else self.config.sandbox.packages,
-            skills=self.skills.index() if "skills.read" in plan.handlers else [],
-            handlers=[
-                f"await host.{signature_text(name, entry)}  # {summary(entry)}" for name, entry in granted.items()
-            ],
-            built_in=[name for name in plan.handlers if name in self.table.built_in],
-        )
+        about = await self._facts(spec, depth, plan, here)
+        system = self.prompts.render("system", action=action, compact=short, has_parent=has_parent, **about)
         shown = _shown(spec.context, short, config.max_output_chars)
         schema = spec.output_schema is not None and json.dumps(spec.output_schema)
         prompt = "" if spec.conversation else spec.prompt
@@ -104,6 +70,15 @@ class Briefings(NamedTuple):
         size = spec.context.size if spec.context else None
         facts = action == "fence", spec.thinking, size, shows_all, window, spec.conversation, "", here
         return Briefing(system, text, prompt, *facts)
+
+    async def of_an_interpreter(
+        self, spec: AgentSpec, plan: Plan, tools: Mapping[str, dict[str, Any]], files: list[str]
+    ) -> str:
+        """`tools` are as `host.describe` gives them, with their `type`."""
+        others = plan.narrow(plan.handlers.keys() - {entry["type"] for entry in tools.values()})
+        shown = [{**entry, "signature": signature_text(name, entry)} for name, entry in tools.items()]
+        about = await self._facts(spec, 0, others, False) | {"lasting": True, "sub_model": False}
+        return re.sub(r"\n{3,}", "\n\n", self.prompts.render("interpreter", tools=shown, files=files, **about))
 
     def message(
         self, prompt: str, variables: Mapping[str, ContextRef | str], output_schema: Any, cells: str = ""
@@ -118,6 +93,45 @@ class Briefings(NamedTuple):
         ]
         schema = output_schema is not None and json.dumps(output_schema)
         return self.prompts.render("message", prompt=prompt, variables=shown, output_schema=schema, cells=cells)
+
+    async def _window(self, model: str) -> int | None:
+        with contextlib.suppress(HostError):  # the first call reports it, unless that call is replayed
+            return await self.catalog.context_tokens(model)
+        return None
+
+    async def _facts(self, spec: AgentSpec, depth: int, plan: Plan, here: bool) -> dict[str, Any]:
+        config, in_kernel = self.config.agents, spec.runtime == "kernel" or here
+        sub_model = spec.model and self.catalog.for_callee(None, spec.model)
+        sub_window = await self._window(sub_model) if sub_model else None
+        granted = {name: entry.describe() for name, entry in plan.handlers.items() if name not in self.table.built_in}
+        return {
+            "runtime": "here" if here else spec.runtime,
+            "conversation": spec.conversation,
+            "lasting": spec.conversation,
+            "python": "{}.{}".format(*sys.version_info) if in_kernel else "3.14",
+            "depth": depth,
+            "has_context": spec.context is not None,
+            "can_recurse": depth < config.max_depth and "rlm.ask" in plan.handlers,
+            "can_call_models": "rlm.llm" in plan.handlers,
+            "model": spec.model,
+            "sub_model": sub_model != spec.model and sub_model,
+            "call_chars": sub_window and sub_window * _CHARS_PER_TOKEN // 1000 * 1000,
+            "max_turns": config.max_turns,
+            "max_output_chars": config.max_output_chars,
+            "cell_timeout_s": config.cell_timeout_s,
+            "memory_mb": config.memory_mb if in_kernel else self.config.sandbox.memory_mb,
+            "scratch_mb": config.scratch_mb if in_kernel else self.config.sandbox.files.max_mb,
+            "network": config.network,
+            "read": config.read,
+            "write": config.write,
+            "lacks": confinement.shortcomings(config.network) if in_kernel else [],
+            "packages": _installed() if in_kernel else self.config.sandbox.packages,
+            "skills": self.skills.index() if "skills.read" in plan.handlers else [],
+            "handlers": [
+                f"await host.{signature_text(name, entry)}  # {summary(entry)}" for name, entry in granted.items()
+            ],
+            "built_in": [name for name in plan.handlers if name in self.table.built_in],
+        }
 
 
 def _shown(context: ContextRef | None, short: bool, most_chars: int) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from ..models.calls import Account, ModelCalls
 from ..models.ledger import Ledger
 from ..processes.schemas import SchemaChecker
 from ..records.agents import AgentSpec, ContextRef
-from ..records.events import MessageAdded
+from ..records.events import Commit, MessageAdded
 from ..records.messages import Image
 from ..runtimes.runner import CellRunner
 from ..runtimes.runtime import Runtime, Runtimes, RuntimeSpec
@@ -100,6 +100,11 @@ class Lives:
         agent.life = asyncio.create_task(self._live(agent, clock, letter, is_new, restarted))
         return agent.life
 
+    def lend(self, agent: Agent, grants: Sequence[str]) -> tuple[Broker, CellRunner]:
+        """For an agent that someone else's model drives. Whoever borrows them closes them."""
+        agent.broker = self._person.delegate(Caller("agent", agent.id), grants, clock=(clock := Clock()))
+        return agent.broker, self._runner(agent, agent.broker, clock, commit=None)
+
     async def get(self, agent: Agent, name: str) -> Any:
         """A copy of a variable of an agent that is not at work."""
         belongings = await self.resting.take(agent)
@@ -164,14 +169,8 @@ class Lives:
                 self._slots[agent.depth].release()
 
     async def _release(self, agent: Agent, belongings: Belongings | None, here: CellRunner | None) -> None:
-        assert agent.broker is not None
         try:
-            for child in agent.children.values():
-                child.cancel("its parent was cancelled or failed" if agent.error else "its parent finished first")
-            await agent.broker.close(0 if agent.error else CLOSE_GRACE_S, only_writes=True)
-            await agent.tasks.close()
-            if working := agent.working_children():
-                await asyncio.wait(working)
+            await end_its_work(agent)
             if here:
                 await here.close()
             if belongings is None:
@@ -246,12 +245,27 @@ class Lives:
         return self._person.delegate(Caller("agent", agent.id, depth=agent.depth), _AT_REST)
 
     def _variables(self, agent: Agent, is_new: bool) -> Variables:
-        spec, broker = agent.spec, agent.broker or self._broker_at_rest(agent)
+        runner = self._runner(agent, agent.broker or self._broker_at_rest(agent), None, self._store.committed)
+        return Variables(agent, runner, self._keeper, is_new)
+
+    def _runner(self, agent: Agent, broker: Broker, clock: Clock | None, commit: Commit | None) -> CellRunner:
+        spec = agent.spec
         assert spec is not None
         new_runtime, described = partial(self._runtimes.new, spec.runtime), partial(self._runtime_spec, agent, spec)
-        runner = CellRunner(new_runtime, broker, described, commit=self._store.committed)
-        return Variables(agent, runner, self._keeper, is_new)
+        return CellRunner(new_runtime, broker, described, clock, commit)
 
     def _runtime_spec(self, agent: Agent, spec: AgentSpec) -> RuntimeSpec:
         skills = self._skills.index() if agent.broker and "skills.files" in agent.broker.plan.handlers else []
-        return RuntimeSpec(spec.context.handle if spec.context else None, skills, spec.image)
+        stays = self._rests(agent) or agent.answering is not None
+        return RuntimeSpec(spec.context.handle if spec.context else None, skills, spec.image, stays)
+
+
+async def end_its_work(agent: Agent) -> None:
+    """Its children, its calls and its tasks."""
+    assert agent.broker is not None
+    for child in agent.children.values():
+        child.cancel("its parent was cancelled or failed" if agent.error else "its parent finished first")
+    await agent.broker.close(0 if agent.error else CLOSE_GRACE_S, only_writes=True)
+    await agent.tasks.close()
+    if working := agent.working_children():
+        await asyncio.wait(working)

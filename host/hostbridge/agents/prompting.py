@@ -26,6 +26,7 @@ class Prompts:
             undefined=jinja2.StrictUndefined,
             trim_blocks=True,
             lstrip_blocks=True,
+            keep_trailing_newline=True,  # of a template that another includes
             auto_reload=False,
         )
 

@@ -10,7 +10,7 @@ from hostbridge_protocol.errors import HostError
 
 from ..broker.broker import Broker
 from ..records.agents import AgentSpec
-from ..records.events import Activity, ModelCallEnded
+from ..records.events import Activity, CellEnded, ModelCallEnded
 from ..store import conversations
 from ..store.store import Store
 from .agent import Agent, Turn, new_agent_id
@@ -32,6 +32,7 @@ class Tree:
         self._living: dict[asyncio.Task[None], Agent] = {}
         self._events.listen(ModelCallEnded, lambda event: self.agents[event.agent_id].charge(event.usage))
         self._events.listen(Activity, self._note_activity)
+        self._events.listen(CellEnded, self._note_files)
 
     @property
     def person(self) -> Agent:
@@ -194,6 +195,9 @@ class Tree:
         if agent.parent and not agent.deleted:
             agent.parent.children[agent.id] = agent.parent.named[agent.name] = agent
         return agent
+
+    def _note_files(self, event: CellEnded) -> None:
+        self.agents[event.agent_id].has_made_files |= bool(event.cell.files)
 
     def _note_activity(self, event: Activity) -> None:
         agent = self.agents[event.agent_id]

@@ -62,6 +62,7 @@ class SessionChild(Child):
 
     def __init__(self, agent: Agent, person: Broker, store: Store, stored: Contexts, output_schema: Any) -> None:
         self._facts = partial(facts, agent, store, None)
+        self._agent = agent
         self._files: list[Path] = []
         # A broker of its own, since a restart of the person's kernel cancels all that is on theirs.
         super().__init__(
@@ -74,8 +75,9 @@ class SessionChild(Child):
 
     async def send(self, prompt: str, *, variables: Mapping[str, Any] | None = None, output_schema: Any = None) -> Any:
         answer = await super().send(prompt, variables=variables, output_schema=output_schema)
-        request = self._client.host_request
-        self._files = await contexts.received(request, await request("rlm.files", {"target": self}))
+        if self._agent.has_made_files:  # else there is no need to wait for its save
+            request = self._client.host_request
+            self._files = await contexts.received(request, await request("rlm.files", {"target": self}))
         return answer
 
     def _look(self, request: str) -> Any:

@@ -50,8 +50,8 @@ from ..processes.schemas import SchemaChecker
 from ..processes.template import ForkTemplate
 from ..records.events import Events
 from ..records.rows import SessionRow
-from ..reports import record
 from ..reports.cell_views import CellViews
+from ..reports.record import of_agent
 from ..reports.stalls import Stalls
 from ..runtimes.admission import RuntimeAdmission
 from ..runtimes.here import HereRuntime
@@ -86,7 +86,12 @@ class Host:
         model: Model | None = None,
         resumed: Resumed | None = None,
         folder: str | os.PathLike[str] | None = None,
+        *,
+        template: ForkTemplate | None = None,
+        record: bool = True,
     ) -> None:
+        """It borrows a `template` for its agents' kernels. Without `record` it leaves nothing in the store."""
+        self.is_recorded = record
         self.config = config = descriptors.fitted(loaded.config)
         self.resumed = resumed
         self.folder = os.path.abspath(folder or os.curdir)  # where the person's cells run
@@ -98,7 +103,8 @@ class Host:
 
         self.events = events = Events()
         self.store = store = Store(resumed.session.id if resumed else new_session_id())
-        Recorder(store, events, loaded.config.model_dump(mode="json", include=RESUMED_SETTINGS, exclude_none=True))
+        if record:
+            Recorder(store, events, loaded.config.model_dump(mode="json", include=RESUMED_SETTINGS, exclude_none=True))
         self.contexts = Contexts(store.folder, events)
 
         self.table = Table(collect(self._sources))
@@ -116,7 +122,8 @@ class Host:
         self.policy = self._policy()
         self.kernel_template = ForkTemplate(recipes.kernels())
         imports = config.agents.imports  # which the person's kernel does not get
-        self.agents_template = ForkTemplate(recipes.kernels(imports)) if imports else self.kernel_template
+        self.agents_template = template or (ForkTemplate(recipes.kernels(imports)) if imports else self.kernel_template)
+        self._templates = {self.kernel_template, self.agents_template} - {template}
         self.keeper = Keeper(config.agents, self.policy, self.contexts, store.session_id)
         cluster = None
         if config.cluster.ray_address:
@@ -133,7 +140,7 @@ class Host:
         self.families: list[Family] = []
         self.here: dict[str, HereRuntime] = {}  # agents whose cells the person's kernel is running
         self.briefings = Briefings(config, self.catalog, self.table, self.skills, prompts)
-        lives = Lives(
+        self.lives = lives = Lives(
             config.agents,
             self.broker,
             self.table,
@@ -150,7 +157,7 @@ class Host:
         )
         self.tree = Tree(self.broker, lives, store, prompts)
         self.conversations = Conversations(
-            self.tree, self.admission, self.briefings, self.keeper, store, events, self.folder, record.of_agent
+            self.tree, self.admission, self.briefings, self.keeper, store, events, self.folder, of_agent
         )
         self.stalls = Stalls(events)
         self.families += self._families(prompts)
@@ -158,9 +165,10 @@ class Host:
         self.table.update(built_in=collect(built_in, check=False))
 
     async def __aenter__(self) -> Self:
-        templates = {self.kernel_template, self.agents_template}
+        if not self.is_recorded:
+            self._exits.callback(self.contexts.leave_no_trace)
         # Left in reverse: callers first, then what they use, and the store last of all.
-        parts: list[Any] = [self.store, self.contexts, self.catalog, self.schemas, *templates, self.sandboxes]
+        parts: list[Any] = [self.store, self.contexts, self.catalog, self.schemas, *self._templates, self.sandboxes]
         for part in (*parts, *self.families, self.runtimes, self.tree, self.broker):
             self._exits.push_async_callback(part.close)
         self._exits.callback(self.tree.suspend)

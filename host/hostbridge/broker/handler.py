@@ -100,11 +100,11 @@ def handlers_in(source: object, reload: bool = False) -> Iterator[Handler]:
         source = _load(str(source), reload)
     if isinstance(source, Handler):
         yield source
-    elif entry := _entry(source):
+    elif entry := entry_of(source):
         yield entry
     else:
         members = (value for _, value in inspect.getmembers_static(source))
-        functions = dict.fromkeys(member for member in members if inspect.isroutine(member) and _entry(member))
+        functions = dict.fromkeys(member for member in members if inspect.isroutine(member) and entry_of(member))
         if not functions:
             raise ConfigError(f'{source!r} has no handler; put @handler("some.name") above a function')
         for function in functions:
@@ -127,7 +127,7 @@ def collect(sources: Iterable[object], *, check: bool = True, reload: bool = Fal
     return table
 
 
-def _entry(function: Any) -> Handler | None:
+def entry_of(function: Any) -> Handler | None:
     entry = getattr(function, _MARK, None)
     if not isinstance(entry, Handler):
         return None

@@ -28,7 +28,7 @@ class KeptWork(Family):
         self, ctx: Context, replies: list[Envelope], request: Callable[[], Iterable[Any]], fresh: bool, checked: bool
     ) -> AsyncIterator[Batch | None]:
         """Around the work that fills `replies`. With `checked`, the caller has the last word, in `rlm.settle`."""
-        if not ctx.caller.is_person or len(replies) < 2:
+        if not (ctx.caller.is_person or (self.caller(ctx).answering and not ctx.run_id)) or len(replies) < 2:
             yield None
             return
         digest = hashlib.sha256()
@@ -48,7 +48,7 @@ class KeptWork(Family):
         finally:
             self._batches.end(batch.id, complete)
 
-    @handler("rlm.settle", effect="pure", audience="person")
+    @handler("rlm.settle", effect="pure", audience="top")
     async def settle(self, batch: str, rejected: list[int], mended: dict[str, Any]) -> None:
         """Say which answers of a batch a pydantic model has refused, and which were mended. `rlm` calls this."""
         if batch not in self._unsettled:

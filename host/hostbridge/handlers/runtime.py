@@ -9,7 +9,7 @@ from pydantic import Field
 from hostbridge_protocol import contexts
 from hostbridge_protocol.errors import HostError
 
-from ..agents.agent import Agent
+from ..agents.agent import Agent, Answering
 from ..agents.family import Family
 from ..broker.context import Context
 from ..broker.handler import Handler, handler
@@ -30,22 +30,25 @@ class RuntimeNeeds(Family):
     @handler("agent.finish", effect="pure", audience="cells")
     async def finish(self, ctx: Context, value: Any = None) -> None:
         """Give the calling agent's answer. `finish(value)` calls this."""
-        agent = self.driven(ctx, "finish()")
+        agent, answering = self.caller(ctx), self._answering(ctx)
         if found := contexts.marker(value):
-            if await self.wants_json(ctx):
+            if answering.wants_json:
                 raise HostError("with an output_schema the answer must be JSON", "invalid_result")
             if not (found.handle.startswith("data-") and self._contexts.holds(agent.id, found.handle)):
                 raise HostError("the answer names a value that is not the caller's", "invalid_result")
             self._contexts.lend(agent.parent.id if agent.parent else None, found.handle, as_reply=True)
             value = found.to_reply()
-        if agent.conversation:
-            await agent.conversation.finish(value)
+        await answering.finish(value)
 
     @handler("agent.wants_json", effect="pure", audience="cells")
     async def wants_json(self, ctx: Context) -> bool:
         """Whether the calling agent's answer must fit a schema. `finish` asks before it sends what is not JSON."""
-        conversation = self.driven(ctx, "finish()").conversation
-        return bool(conversation and conversation.wants_json)
+        return self._answering(ctx).wants_json
+
+    def _answering(self, ctx: Context) -> Answering:
+        answering = self.caller(ctx).answering or self.driven(ctx, "finish()").conversation
+        assert answering is not None
+        return answering
 
     @handler("context.put", effect="pure")
     async def put_context(

@@ -74,7 +74,8 @@ class Kernel:
         request = {"code": code, "silent": silent, "allow_stdin": False, "stop_on_error": False}
         execution = await self._ask("execute_request", json.dumps(request).encode(), [], outputs or Collector())
         self.holds_anything = bool((execution.reply or {}).get("holds_anything", True))
-        return self._outcome(execution)
+        (cell := self._outcome(execution)).note_files((execution.reply or {}).get("files"))
+        return cell
 
     async def operate(self, request: Envelope) -> Envelope:
         """Of an agent's kernel: an operation on its variables. `stop_cell` ends one too."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from hostbridge_protocol.keeping import MOST_CHANGED
 from hostbridge_protocol.text import MAX_STREAM_CHARS, HeadAndTail, clip, plain
 from hostbridge_protocol.views.agents import output_text
 
@@ -28,6 +29,12 @@ class Cell:
     outputs: list[Output] = field(default_factory=list)
     error: CellError | None = None
     lost_state: bool = False
+    files: list[str] = field(default_factory=list)  # of a confined runtime's working folder: made or changed by it
+    # The rest is for an interpreter's cells.
+    images: list[bytes] = field(default_factory=list, repr=False)
+    report: str = field(default="", repr=False)  # all that a model should be told of it
+    finished: bool = False  # it ended in `finish(answer)`
+    answer: Any = None
 
     @property
     def stdout(self) -> str:
@@ -50,6 +57,11 @@ class Cell:
             is_stream = output["output_type"] == "stream"
             text += output_text(output) if is_stream else "\n" * (text[-1:] not in "\n") + output_text(output) + "\n"
         return plain(text)
+
+    def note_files(self, names: object) -> None:
+        """As a runtime has reported them."""
+        if isinstance(names, list):
+            self.files = [name for name in names[:MOST_CHANGED] if isinstance(name, str) and len(name) < 4096]
 
     def fail(self, status: CellStatus, kind: str, message: str, traceback: str = "") -> None:
         self.status, self.error = status, CellError(kind, message, traceback)

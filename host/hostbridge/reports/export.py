@@ -19,7 +19,7 @@ from ..store.history import History
 from ..util.files import PRIVATE, write_whole
 from . import answers
 
-_KERNELSPEC = {"name": "hostbridge", "display_name": "Python (hostbridge)", "language": "python"}
+KERNELSPEC = {"name": "hostbridge", "display_name": "Python (hostbridge)", "language": "python"}
 
 
 def in_tree_order(agents: list[AgentRow]) -> list[tuple[int, AgentRow]]:
@@ -55,7 +55,7 @@ def notebooks(history: History, session_id: str, folder: Path) -> list[Path]:
             path = folder / f"{name}-{agent.id.removeprefix('agent-')}.ipynb"
             if path.exists():
                 raise FileExistsError(f"{path} exists, and may hold your edits; choose another folder with --output")
-            documents[path] = v4.new_notebook(cells=cells, metadata={"kernelspec": _KERNELSPEC})
+            documents[path] = v4.new_notebook(cells=cells, metadata={"kernelspec": KERNELSPEC})
     for path, document in documents.items():
         write_whole(path, nbformat.writes(document) + "\n", PRIVATE)
     return list(documents)
@@ -68,25 +68,25 @@ def _cells(history: History, session_id: str, agent: AgentRow) -> list[Any]:
         if message.role == "tool":
             cells += itertools.islice(recorded, message.ran)
         elif message.text and not (message.fenced and message.calls):
-            cells.append(_quotation(message.role.capitalize(), message.text))
+            cells.append(quotation(message.role.capitalize(), message.text))
     cells += recorded
     if agent.spec and (outcome := answers.view(history, session_id, agent, 0)["outcome"]):
-        cells.append(_quotation("Answer" if agent.status == "completed" else "Error", outcome))
+        cells.append(quotation("Answer" if agent.status == "completed" else "Error", outcome))
     return cells
 
 
-def _quotation(heading: str, text: str) -> Any:
+def quotation(heading: str, text: str) -> Any:
     """In a fence longer than any inside it, so that a model's Markdown and HTML stay text."""
     fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", text)))
     return v4.new_markdown_cell(f"**{heading}**\n\n{fence}text\n{text}\n{fence}")
 
 
 def _code_cell(cell: CellRow, trusted: bool) -> Any:
-    outputs = cell.outputs if trusted else list(map(_harmless, cell.outputs))
+    outputs = cell.outputs if trusted else list(map(harmless, cell.outputs))
     return v4.new_code_cell(cell.code, execution_count=cell.number, outputs=nbformat.from_dict(outputs))
 
 
-def _harmless(output: Output) -> Output:
+def harmless(output: Output) -> Output:
     """Of an agent's rich output, only the text and a raster figure."""
     if "data" not in output:
         return output

@@ -85,6 +85,7 @@ class GuestRuntime:
                 outputs.message("display_data", {"data": data}, sum(map(len, data.values())))
         cell = Cell(outputs=outputs.finish())
         self.holds_anything = bool(report.pop("holds_anything", True))
+        cell.note_files(report.pop("files", None))
         result, error = read_report(report)
         if error:
             cell.fail("error", error.type or error.code, error.message, error.traceback or "")

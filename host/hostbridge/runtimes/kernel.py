@@ -18,7 +18,8 @@ from ..processes.watch import Watch
 from ..records.cells import Cell, CellStatus, Collector
 from .runtime import RuntimeLostError, RuntimeSpec
 
-_SPARES_AT_FIRST, _SPARES = 1, 6  # a session that has used one kernel is likely to fan out
+_SPARES = 6  # a session that has had one child is likely to fan out
+_FIRST_CELL_S = 0.05
 _SETTLE_S = 0.002  # the answer goes out first
 _FILE_TOO_LARGE = re.compile(r"\[Errno 27\]|File size limit exceeded")  # from Python, and from a shell
 
@@ -32,7 +33,7 @@ class ConfinedKernels:
         self._template = template
         self._setup: dict[str, Any] = {"policy": policy._asdict()}
         self._spares: collections.deque[asyncio.Task[Kernel]] = collections.deque()
-        self._wanted = _SPARES_AT_FIRST
+        self._wanted = 0
         self._in_use = 0
         self._closed = False
 
@@ -40,18 +41,22 @@ class ConfinedKernels:
         return KernelRuntime(self)
 
     def prepare(self) -> None:
-        """Only while no agent has a kernel, so that the spares never take the CPU from one."""
+        self._wanted = max(self._wanted, 1)
+        self._refill()
+
+    def _refill(self) -> None:
+        """Only while no child has a kernel, so that the spares never take the CPU from one."""
         while len(self._spares) < self._wanted and not self._in_use and not self._closed:
             self._spares.append(asyncio.create_task(self._launch()))
 
     @contextlib.contextmanager
-    def in_use(self) -> Iterator[None]:
-        self._in_use, self._wanted = self._in_use + 1, _SPARES
+    def in_use(self, stays: bool) -> Iterator[None]:
+        self._in_use, self._wanted = self._in_use + 1, self._wanted if stays else _SPARES
         try:
             yield
         finally:
             self._in_use -= 1
-            asyncio.get_running_loop().call_later(_SETTLE_S, self.prepare)
+            asyncio.get_running_loop().call_later(_FIRST_CELL_S if stays else _SETTLE_S, self._refill)
 
     async def take(self) -> Kernel:
         if self._spares:
@@ -91,7 +96,11 @@ class KernelRuntime:
         return self._kernel is not None and self._kernel.alive
 
     async def start(self, port: Port, spec: RuntimeSpec) -> None:
-        self._exits.enter_context(self._kernels.in_use())
+        with contextlib.ExitStack() as starting:
+            (starting if spec.stays else self._exits).enter_context(self._kernels.in_use(spec.stays))
+            await self._start(port, spec)
+
+    async def _start(self, port: Port, spec: RuntimeSpec) -> None:
         self._kernel = kernel = await self._kernels.take()
         self._exits.enter_context(self._kernels.watch.over(kernel.child, kernel.manager.provisioner.scratch))
         await kernel.attach(port, {"skills": spec.skills})

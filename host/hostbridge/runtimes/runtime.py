@@ -14,6 +14,7 @@ class RuntimeSpec(NamedTuple):
     context: str | None = None  # its handle; the runtime fetches it from the host, like any other request
     skills: list[dict[str, Any]] = []  # noqa: RUF012
     image: str | None = None
+    stays: bool = False  # it will mostly be waiting for someone
 
 
 class RuntimeLostError(HostError):

@@ -213,6 +213,20 @@ class Contexts:
         places = {"path": str(self._folder / handle), "folder": str(self._folder.with_name("files"))}
         return piece | places if for_person else piece
 
+    def keep_only(self, handles: Iterable[str]) -> None:
+        """For a session that nobody will resume, at a time when no agent needs any other."""
+        for handle in self._known.keys() - handles:
+            self._unused.add(handle)
+            self._drop_if_unused(handle)
+
+    def leave_no_trace(self) -> None:
+        """After `close`. Files that a caller has received stay."""
+        self.keep_only(())
+        with contextlib.suppress(OSError):
+            self._folder.with_name("loans").unlink(missing_ok=True)
+            self._folder.rmdir()
+            self._folder.parent.rmdir()
+
     async def close(self) -> None:
         for upload in self._uploads.values():
             if upload.expiry:

@@ -77,8 +77,8 @@ def _system(agent_id: str, history: History) -> tuple[str, bool] | None:
 
 def _find(history: History, where: str, limit: int, parameter: str) -> list[Earlier]:
     sql = (
-        f"SELECT id, session_id, name, status, json_extract(error, '$.code'), task, {_LAST_MESSAGE} AS active FROM agents "
-        f"WHERE {where} AND active NOTNULL ORDER BY active DESC, rowid DESC LIMIT {limit}"
+        f"SELECT id, session_id, name, status, json_extract(error, '$.code'), task, {_LAST_MESSAGE} AS active "
+        f"FROM agents WHERE {where} AND active NOTNULL ORDER BY active DESC, rowid DESC LIMIT {limit}"
     )
     found = []
     for row in history.database.query(sql, parameter):

@@ -84,7 +84,7 @@ class Interpreter:
 
     def _pack(self, report: dict[str, Any]) -> values.Packed:
         if self._variables:
-            report["holds_anything"] = self._variables.holds_anything()
+            report |= self._variables.after_cell()
             report["displays"] = displays.take()
         return values.pack(report)
 
