@@ -1,4 +1,4 @@
-"""MCP against real servers built with the SDK, and the sandbox served to a real client."""
+"""MCP against real servers built with the SDK."""
 
 import os
 import socket
@@ -8,10 +8,9 @@ from pathlib import Path
 
 import httpx2
 import pytest
-from mcp import Client, StdioServerParameters
 
 import mcp_server
-from support import TOOLS, failure, obedient, spawn, until, value
+from support import failure, obedient, spawn, until, value
 
 STDIO = {"command": sys.executable, "args": [mcp_server.__file__, "stdio"], "env": {"SERVICE_TOKEN": "${MY_SECRET}"}}
 
@@ -112,15 +111,3 @@ async def test_oauth_logs_in_refreshes_and_is_remembered(open_session, url):
     assert await value(await open_session(mcp=mcp), "await host.mcp.web.add_up(a=1)") == 2
     (stored,) = Path(os.environ["HOSTBRIDGE_HOME"], "logins").iterdir()
     assert stat.S_IMODE(stored.stat().st_mode) == 0o600
-
-
-@pytest.mark.slow
-async def test_hostbridge_mcp_serves_the_sandbox(guest):
-    arguments = ["-m", "hostbridge", "mcp", "--set", f"handlers=[{TOOLS!r}]", "--set", "sandbox.grants=['math.add']"]
-    async with Client(StdioServerParameters(command=sys.executable, args=arguments, env=dict(os.environ))) as client:
-        (tool,) = (await client.list_tools()).tools
-        reply = await client.call_tool(
-            tool.name, {"code": "await host.math.add(**inputs)", "inputs": {"a": 40, "b": 2}}
-        )
-    assert "math.add" in tool.description
-    assert (reply.structured_content["status"], reply.structured_content["result"]) == ("ok", 42)

@@ -9,7 +9,7 @@ _COMMANDS = {
     "run": "notebooks",
     "ask": "asking",
     "sandbox": "sandbox",
-    "mcp": "sandbox",
+    "mcp": "mcp",
     "capsule": "sandbox",
     "sessions": "sessions",
     "notes": "sessions",

@@ -1,4 +1,4 @@
-"""`hostbridge sandbox`, `mcp` and `capsule`."""
+"""`hostbridge sandbox` and `capsule`."""
 
 import asyncio
 import contextlib
@@ -47,22 +47,6 @@ def sandbox(file: str, workspace: Path | None, config: Path | None, settings: di
         response = RunResponse(f"run-{os.urandom(12).hex()}", "rejected", error=problem)
     print(values.printable(response.to_dict(), indent=2 if sys.stdout.isatty() else None))
     sys.exit(_EXIT[response.status])
-
-
-@click.command()
-@config_options
-def mcp(config: Path | None, settings: dict[str, Any]) -> None:
-    """Serve the sandbox to an MCP client on standard input and output."""
-    from ..app.mcp_server import serve
-
-    async def run() -> None:
-        async with contextlib.AsyncExitStack() as exits:
-            with contextlib.redirect_stdout(sys.stderr):
-                opened = await exits.enter_async_context(_open(sources.load(config, [settings]), None))
-            await serve(opened)
-
-    with brief_errors():
-        asyncio.run(run())
 
 
 @click.command()
