@@ -6,13 +6,14 @@ import sys
 import tempfile
 
 import bridge
+import interpreters
 import sandboxes
 import starting
 from harness import compare, contend, report
 
 import agents
 
-ROWS = {row.name: row for module in (bridge, sandboxes, starting, agents) for row in module.ROWS}
+ROWS = {row.name: row for module in (bridge, sandboxes, starting, interpreters, agents) for row in module.ROWS}
 
 
 def isolate(home):
