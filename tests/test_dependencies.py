@@ -101,10 +101,11 @@ def test_the_copies_of_zeromqs_flags_are_right():
     ("key", "text"),
     [(7, "7"), (-10, "-10"), (0.5, "0.5"), (1e-9, "1e-09"), (1e22, "1e+22"), (True, "true"), (False, "false"), (None, "null")],
 )  # fmt: skip
-def test_a_key_that_json_writes_like_another_is_refused(key, text):
+@pytest.mark.parametrize("length", [1, 100_000])
+def test_a_key_that_json_writes_like_another_is_refused(key, text, length):
     assert values.unpack(*values.pack({"value": {key: 1}})) == {"value": {text: 1}}
     with pytest.raises(values.UnsendableError, match="two keys"):
-        values.pack({"value": {key: 1, text: 2}})
+        values.pack({"value": [({key: 1, text: "x" * length},)]})
 
 
 async def result_of(sandbox, code):

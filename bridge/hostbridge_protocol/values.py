@@ -39,11 +39,25 @@ _decode = json.JSONDecoder(parse_constant=_refuse_constant).raw_decode
 _OTHER_KEY = re.compile(r'"(?:-?\d[\d.e+-]*|true|false|null)":')
 # How such a key ends. Looking for that first is quicker: it stops at each colon, where the above stops at each quote.
 _OTHER_KEYS_END = re.compile(r':(?<=[0-9el]":)(?:(?<=[0-9]":)|(?<="true":)|(?<="false":)|(?<="null":))')
+_CHARS_FOR_A_VALUE = 1024  # searching this much text takes about as long as looking at one value
 
 
 def _refuse_repeats(pairs: list[tuple[str, Any]]) -> None:
     if len(dict(pairs)) < len(pairs):
         raise ValueError("two keys are the same")
+
+
+def _only_text_keys(data: dict[str, Any], most_values: int) -> bool:
+    """Spares a few long texts the search. False also if there are too many values to look at."""
+    values: list[Any] = [data]
+    for value in values:
+        if isinstance(value, dict | list | tuple):
+            if len(values) + len(value) > most_values:
+                return False
+            if isinstance(value, dict) and not all(isinstance(key, str) for key in value):
+                return False
+            values += value.values() if isinstance(value, dict) else value
+    return True
 
 
 def pack(data: dict[str, Any], convert: Convert | None = None) -> Packed:
@@ -53,7 +67,8 @@ def pack(data: dict[str, Any], convert: Convert | None = None) -> Packed:
     """
     try:
         text = _encode(data)
-        if _OTHER_KEYS_END.search(text) and _OTHER_KEY.search(text):
+        cleared = len(text) > _CHARS_FOR_A_VALUE and _only_text_keys(data, len(text) // _CHARS_FOR_A_VALUE)
+        if not cleared and _OTHER_KEYS_END.search(text) and _OTHER_KEY.search(text):
             json.loads(text, object_pairs_hook=_refuse_repeats)
         return text.encode(), []
     except (TypeError, ValueError, RecursionError):
