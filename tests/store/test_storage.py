@@ -13,8 +13,9 @@ import pytest
 
 import tools
 from hostbridge import HostError, Message, Session
-from hostbridge.records.events import MessageAdded
+from hostbridge.records.events import MessageAdded, ModelCallEnded
 from hostbridge.records.messages import Image, Text
+from hostbridge.records.usage import Usage
 from hostbridge.reports import record
 from hostbridge.store import database, locks
 from hostbridge.store.database import Database
@@ -205,3 +206,11 @@ async def test_deleting_and_pruning_free_the_space_and_leave_the_rest(home):
     assert [one["id"] for one in json.loads((await cli("sessions", "list", "--json"))[1])] == [ids[2]]
     assert everything(ids[2]) == kept | {"created": long_ago}
     assert size_of(home) < 0.4 * full
+
+
+async def test_of_the_totals_in_one_commit_the_last_is_stored():
+    async with Session(kernel=False) as session:
+        events, person = session._host.events, session._host.tree.person.id
+        for seconds in (1.0, 2.5):
+            events.publish(ModelCallEnded("call", person, Usage(), None, seconds, None))
+        assert await stored(session, lambda history: history.session(session.id).seconds) == 2.5

@@ -13,6 +13,7 @@ _ESCAPED_MARK = json.dumps(_MARK)[1:-1]
 _SHORTEST = 512
 _INSERT = "INSERT OR IGNORE INTO blobs VALUES (?, ?, ?)"
 _REMEMBERED = 64
+_TEXTLESS = frozenset({type(None), bool, int, float})  # most fields of a record, and not worth a call
 
 
 class Json(NamedTuple):
@@ -91,5 +92,5 @@ def each_text(data: Any, change: Callable[[str], str]) -> Any:
     if isinstance(data, str):
         return change(data)
     if isinstance(data, dict):
-        return {key: each_text(item, change) for key, item in data.items()}
-    return [each_text(item, change) for item in data] if isinstance(data, list | tuple) else data
+        return {key: item if type(item) in _TEXTLESS else each_text(item, change) for key, item in data.items()}
+    return [each_text(item, change) for item in data] if isinstance(data, (list, tuple)) else data

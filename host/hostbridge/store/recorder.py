@@ -110,7 +110,7 @@ class Recorder:
         sql = "UPDATE model_calls SET ended = ?, usage = ?, reply = ? WHERE id = ?"
         reply = event.reply and Json(event.reply.to_dict())
         self._write(sql, [time.time(), json.dumps(event.usage.to_dict()), reply, event.id])
-        self._write("UPDATE sessions SET seconds = ? WHERE id = ?", (event.seconds, self._session_id))
+        self._store.write_latest(("UPDATE sessions SET seconds = ? WHERE id = ?", (event.seconds, self._session_id)))
 
     def _budget(self, event: events.BudgetChanged) -> None:
         sql = "UPDATE sessions SET settings = json_set(settings, '$.budget', json(?)) WHERE id = ?"

@@ -39,6 +39,7 @@ class Store:
         self.session_id = session_id
         self.folder = locks.session_folder(session_id)
         self._queue: list[Statement] = []
+        self._latest: dict[str, Statement] = {}
         self._jobs: list[_Job] = []
         self._timer: asyncio.Handle | None = None
         self._working = False
@@ -55,6 +56,10 @@ class Store:
         self._queue.append(statement)
         if self._timer is None and not self._failing:
             self._timer = asyncio.get_running_loop().call_later(_FLUSH_AFTER_S, self._start)
+
+    def write_latest(self, statement: Statement) -> None:
+        """For a running total that follows a `write`: a commit ends with only the last of those with this SQL."""
+        self._latest[statement[0]] = statement
 
     def committed(self) -> asyncio.Future[None]:
         """Resolves once all that is queued would survive a SIGKILL. Callers of one turn share a commit."""
@@ -89,8 +94,8 @@ class Store:
         if self._working:
             return
         jobs, self._jobs = self._jobs, []
-        self._unwritten += self._blobs.encode(self._queue)
-        self._queue = []
+        self._unwritten += self._blobs.encode([*self._queue, *self._latest.values()])
+        self._queue, self._latest = [], {}
         if not self._unwritten or (self._lock and self._database.commit_at_once(self._unwritten)):
             self._unwritten, self._failing = [], False
             for job, future in jobs:
