@@ -21,6 +21,7 @@ from ..records.agents import ContextRef
 from ..runtimes.authority import Authority
 from ..runtimes.runner import CellRunner
 from ..store.contexts import MAX_SESSION_BYTES, Contexts
+from ..store.locks import session_folder
 from ..store.saves import Checked, Contents, Digest, Draft, Reasons, Shelf
 from ..util.threads import in_thread, to_the_end
 from .agent import Agent
@@ -61,7 +62,7 @@ class Keeper:
         self._config = config
         self._policy = policy
         self._contexts = stored
-        self._session_id = session_id
+        self._folder = session_folder(session_id)
         self._timeout_s = max(config.cell_timeout_s, _LEAST_TIMEOUT_S)
         self._sizes: dict[str, int] = {}  # of the saves that are large enough to count
         self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
@@ -151,7 +152,7 @@ class Keeper:
     async def adopt(self, agent: Agent, session_id: str, agent_id: str) -> None:
         """The last save of another session's agent becomes this one's own."""
         async with self._lock(agent):
-            await to_the_end(partial(self._shelf(agent).copy_from, Shelf(session_id, agent_id)))
+            await to_the_end(partial(self._shelf(agent).copy_from, Shelf(session_folder(session_id), agent_id)))
 
     async def _try_to_save(self, agent: Agent, runner: CellRunner, most_bytes: int) -> _Attempt:
         shelf = self._shelf(agent)
@@ -213,7 +214,7 @@ class Keeper:
             return None if reply is None else _Saved.model_validate(reply)
 
     def _shelf(self, agent: Agent) -> Shelf:
-        return Shelf(self._session_id, agent.id)
+        return Shelf(self._folder, agent.id)
 
     def _lock(self, agent: Agent) -> asyncio.Lock:
         """Of its shelf. Whoever needs the runtime too reserves that first."""

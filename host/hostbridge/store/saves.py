@@ -19,7 +19,6 @@ from hostbridge_protocol.keeping import LONGEST_NAME, MOST_FILES, MOST_VARIABLES
 from hostbridge_protocol.text import one_line
 
 from ..util import paths
-from . import locks
 
 _INLINE_BYTES = 1 << 18
 _LARGEST_LIST = 8 << 20
@@ -71,18 +70,18 @@ class Save(NamedTuple):
 
 
 class Shelf:
-    """The place of one agent's save. Its methods block."""
+    """The place of one agent's save. Its methods block. Every child has one, so its paths are plain text."""
 
-    def __init__(self, session_id: str, agent_id: str) -> None:
-        self._names = "sessions", session_id, "saves"
-        self._folder = locks.session_folder(session_id) / "saves" / agent_id
-        self._file = self._folder.with_name(f"{agent_id}.save")
+    def __init__(self, session_folder: Path, agent_id: str) -> None:
+        self._names = "sessions", session_folder.name, "saves", agent_id
+        self._folder = f"{session_folder}/saves/{agent_id}"
 
     def last(self) -> Save | None:
         try:
-            _, _, text, buffers = packets.decode(self._file.read_bytes())
-            data = values.unpack(text, buffers)
-            return Save(Contents.model_validate(data.pop("contents")), **data)
+            _, _, text, buffers = packets.decode(_read(f"{self._folder}.save"))
+            data = values.loads(text)
+            inline = dict(zip(data["inline"], buffers, strict=True))
+            return Save(Contents.model_validate(data["contents"]), data["authority"], data["after_cell"], inline)
         except (FileNotFoundError, HostError, ValueError):  # a power cut can leave it torn
             return None
         except OSError as error:
@@ -90,7 +89,7 @@ class Shelf:
 
     def piece(self, save: Save, digest: str) -> bytes:
         with _explained("read the saved variables"):
-            return save.inline.get(digest) or (self._folder / digest).read_bytes()
+            return save.inline.get(digest) or _read(f"{self._folder}/{digest}")
 
     def files(self, save: Save, room: int) -> dict[str, list[bytes]]:
         """Each in its pieces. A runtime can name one piece any number of times, so only `room` bytes are read."""
@@ -105,32 +104,31 @@ class Shelf:
 
     def write(self, pieces: dict[str, bytes], dropped: Iterable[str] = ()) -> None:
         with _explained("save the variables"):
-            for digest in dropped:
-                (self._folder / digest).unlink(missing_ok=True)
+            for digest in (*dropped, *pieces):  # what a killed host left may be a link to another session's piece
+                Path(self._folder, digest).unlink(missing_ok=True)
             if pieces:
-                paths.private_folder(*self._names, self._folder.name)
+                paths.private_folder(*self._names)
             for digest, data in pieces.items():
-                (self._folder / digest).unlink(missing_ok=True)  # it may be a link to another session's
-                (self._folder / digest).write_bytes(data)
+                _write(f"{self._folder}/{digest}", data)
 
     def commit(self, save: Save) -> None:
         try:
-            packet = packets.encode(0, 0, *values.pack(save._asdict() | {"contents": save.contents.model_dump()}))
+            text, _ = values.pack(save._asdict() | {"contents": save.contents.model_dump(), "inline": [*save.inline]})
         except (TypeError, ValueError) as error:
             raise HostError(f"the runtime's report is malformed: {error}", "protocol_error") from None
-        if len(packet) > _LARGEST_LIST:
+        if len(text) > _LARGEST_LIST:
             raise HostError("the runtime sent more than a save may hold", "too_large")
+        packet, draft = packets.encode(0, 0, text, [*save.inline.values()]), f"{self._folder}.draft"
         with _explained("save the variables"):
-            draft = self._file.with_suffix(".draft")
             try:
-                draft.write_bytes(packet)
+                _write(draft, packet)
             except FileNotFoundError:
-                paths.private_folder(*self._names)
-                draft.write_bytes(packet)
-            draft.replace(self._file)
+                paths.private_folder(*self._names[:-1])
+                _write(draft, packet)
+            os.replace(draft, f"{self._folder}.save")
 
     def has_pieces(self) -> bool:
-        return self._folder.exists()
+        return os.access(self._folder, os.F_OK)
 
     def sweep(self, last: Save | None) -> int:
         """Free the pieces of earlier saves, and of those that were cut short. Returns the bytes in the others."""
@@ -141,7 +139,7 @@ class Shelf:
                     size += entry.stat().st_size
                 else:
                     os.unlink(entry)
-            self._folder.rmdir()
+            os.rmdir(self._folder)
         return size
 
     def copy_from(self, other: "Shelf") -> None:
@@ -149,9 +147,9 @@ class Shelf:
             return
         with _explained("copy the saved variables"):
             for digest in save.contents.pieces() - save.inline.keys():
-                paths.private_folder(*self._names, self._folder.name)
+                paths.private_folder(*self._names)
                 with contextlib.suppress(FileNotFoundError):  # then only what needs that piece is lost
-                    _link_or_copy(other._folder / digest, self._folder / digest)
+                    _link_or_copy(Path(other._folder, digest), Path(self._folder, digest))
         self.commit(save)
         self.sweep(save)
 
@@ -192,6 +190,16 @@ class Draft:
         if needed - self.known - self._new.keys():
             raise HostError("the runtime's save lacks some of its pieces", "protocol_error")
         return Save(contents, authority, after_cell, {key: data for key, data in self._inline.items() if key in needed})
+
+
+def _read(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return file.readall()
+
+
+def _write(path: str, data: bytes) -> None:
+    with open(path, "wb") as file:
+        file.write(data)
 
 
 def _link_or_copy(source: Path, target: Path) -> None:
