@@ -1,6 +1,7 @@
 """The `sandbox` runtime: a guest that lives as long as its agent."""
 
 import contextlib
+import functools
 
 from hostbridge_protocol import pictures, values
 from hostbridge_protocol.envelopes import Envelope
@@ -17,6 +18,7 @@ from ..util.progress import show_step
 from .runtime import RuntimeLostError, RuntimeSpec
 
 _IMAGE_BYTES = 32 << 20
+_show_once = functools.cache(show_step)  # all the children of a map wait for the same build
 
 
 class GuestRuntime:
@@ -32,7 +34,7 @@ class GuestRuntime:
 
     async def start(self, port: Port, spec: RuntimeSpec) -> None:
         backend = self._sandboxes.backends.choose(native=False)
-        await backend.prepare(show_step)
+        await backend.prepare(_show_once)
         image = self._sandboxes.images.find(spec.image) if spec.image else None
         self._guest, self._port = await backend.acquire(GuestSpec(image=image, cell_s=self._cell_timeout_s)), port
         image_bytes = min(int(self._sandboxes.config.max_result_mb * MB) // 2, _IMAGE_BYTES)
