@@ -37,9 +37,9 @@ def install(shell: Any) -> None:
     shell.kernel.transport.on_event = show_event
     # The inline backend does this too, but only once it is chosen.
     shell.display_formatter.formatters["image/png"].for_type_by_name("matplotlib.figure", "Figure", _drawn)
-    sys.meta_path.insert(0, _AfterImport("matplotlib.backend_bases", _show_under_any_backend))
+    _after_import("matplotlib.backend_bases", _show_under_any_backend)
     # PIL would rather start a viewer, if the machine has one.
-    sys.meta_path.insert(0, _AfterImport("PIL.ImageShow", lambda module: module.register(module.IPythonViewer, 0)))
+    _after_import("PIL.ImageShow", lambda module: module.register(module.IPythonViewer, 0))
 
 
 def _drawn(figure: Any) -> Any:
@@ -58,9 +58,15 @@ def _show_under_any_backend(module: types.ModuleType) -> None:
     module.FigureManagerBase.show = show
 
 
-class _AfterImport:
-    """Importing matplotlib ahead would cost every agent half a second."""
+def _after_import(name: str, change: Callable[[types.ModuleType], None]) -> None:
+    """Importing matplotlib ahead would cost every agent half a second. With `agents.imports` it is there already."""
+    if name in sys.modules:
+        change(sys.modules[name])
+    else:
+        sys.meta_path.insert(0, _AfterImport(name, change))
 
+
+class _AfterImport:
     def __init__(self, name: str, change: Callable[[types.ModuleType], None]) -> None:
         self._name = name
         self._change = change

@@ -106,9 +106,13 @@ def test_the_model_is_told_of_images_that_are_too_large_or_too_many():
 
 
 @pytest.mark.slow
-async def test_a_figure_is_drawn_when_its_cell_ends_in_finish(guest):
-    model = ScriptedModel([Code("import matplotlib.pyplot as plt; plt.plot([1, 2]); finish(1)")])
-    async with Session(model=model, kernel=False, agents={"runtime": "kernel"}) as session:
+@pytest.mark.parametrize(
+    ("imports", "plot"),
+    [([], "plt.plot([1, 2])"), (["matplotlib.pyplot"], "plt.switch_backend('Agg'); plt.plot([1, 2]); plt.show()")],
+)
+async def test_a_figure_is_drawn_when_its_cell_ends_in_finish(guest, imports, plot):
+    model = ScriptedModel([Code(f"import matplotlib.pyplot as plt; {plot}; finish(1)")])
+    async with Session(model=model, kernel=False, agents={"runtime": "kernel", "imports": imports}) as session:
         assert await session.ask("Plot.") == 1
         messages = await session._host.store.read(lambda history: history.messages(session.roots[0].id))
     assert len(messages[-1].images) == 1
