@@ -49,7 +49,7 @@ class Colour(enum.Enum):
     RED = 1
 class Shape(abc.ABC):
     @abc.abstractmethod
-    def area(self): ...
+    def area(self) -> int: ...
     def twice(self):
         return self.area() * rate
 @dataclasses.dataclass
@@ -63,6 +63,15 @@ class Square(Shape):
     @functools.cached_property
     def edge(self):
         return 4 * self.side
+Size = typing.NewType("Size", int)
+class Slim:
+    __slots__ = ("size",)
+    def __init__(self, size: Size):
+        self.size = size
+slim = Slim(Size(4))
+@functools.singledispatch
+def kind(value): return "any"
+kind.register(Slim, lambda value: value.size * rate)
 class Pair(typing.NamedTuple):
     left: int
     right: int = 0
@@ -92,6 +101,7 @@ AFTERWARDS = {
     "isinstance(square, Square) and isinstance(square, Shape) and square == Square(3)": True,
     "dataclasses.asdict(square), square.edge, repr(pair)": ({"side": 3, "tags": []}, 12, "Pair(left=1, right=0)"),
     "random.seed(1); once = draw(); random.seed(1); once == draw()": True,
+    "kind(slim), kind(1), typing.get_type_hints(Slim.__init__)['size'] is Size": (40, "any", True),
     "colour is Colour.RED": True,
     "first is second is holder['inner']": True,
     "other[0] is holder['unnamed']": True,

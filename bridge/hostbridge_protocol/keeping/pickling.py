@@ -4,6 +4,7 @@ cloudpickle takes apart the classes of cells. Their functions are taken apart he
 the globals.
 """
 
+import contextlib
 import functools
 import importlib
 import io
@@ -14,6 +15,7 @@ import pathlib
 import pickle
 import sys
 import types
+import typing
 import zlib
 from collections.abc import Callable
 from typing import Any
@@ -30,6 +32,7 @@ _NO_ITEMS = ()
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _FUNCTION_FIELDS = ("__defaults__", "__kwdefaults__", "__qualname__", "__module__", "__doc__", "__type_params__")
 _CACHED: Any = type(functools.cache(len))
+_DISPATCH = typing.cast(Any, functools.singledispatch(len)).__code__
 # Nobody can tell these from their copies, and sharing them would only tie the fates of two variables together.
 _VALUES = (tuple, frozenset, types.CodeType, types.ModuleType, types.BuiltinFunctionType, pickle.PickleBuffer)
 _MODULES_OF_VALUES = ("datetime", "decimal", "pyarrow", "numpy.dtypes", "pandas._libs", "zoneinfo")
@@ -114,7 +117,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return None
 
     def reducer_override(self, value: Any) -> Any:
-        kind = type(value)
+        kind: Any = type(value)
         if kind is types.FunctionType and value.__globals__ is self._namespace:
             return _take_apart(value)
         if kind is types.CellType:
@@ -124,6 +127,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 return _new_cell, ()
         if kind is _CACHED and value.__module__ == "__main__":
             return _cached, (value.__wrapped__, value.cache_parameters())
+        if kind is types.FunctionType and value.__code__ is _DISPATCH and value.__module__ == "__main__":
+            return _dispatcher, (dict(value.registry),)
+        if kind is typing.NewType and value.__module__ == "__main__":
+            return kind, (value.__name__, value.__supertype__), vars(value)
         if kind is functools.cached_property:  # it holds a lock before Python 3.12
             return kind, (value.func,), {"attrname": value.attrname}
         if issubclass(kind, pathlib.PurePath):
@@ -159,9 +166,9 @@ class Unpickler(pickle.Unpickler):
 
 def _take_apart(function: types.FunctionType) -> tuple[Any, ...]:
     fields = {name: getattr(function, name) for name in _FUNCTION_FIELDS if hasattr(function, name)}
-    # From Python 3.14 annotations are computed when they are read, which may fail.
-    annotations = "__annotate__" if getattr(function, "__annotate__", None) else "__annotations__"
-    fields |= {annotations: getattr(function, annotations), "__dict__": vars(function)}
+    fields["__dict__"] = vars(function)
+    with contextlib.suppress(Exception):  # from Python 3.14 they are computed when they are read
+        fields["__annotations__"] = function.__annotations__
     code = function.__code__
     source = "".join(linecache.getlines(code.co_filename))
     # Version 2 of the format leaves out what varies with reference counts, so the same code has the same bytes.
@@ -199,3 +206,10 @@ def _fill_cell(cell: types.CellType, contents: tuple[Any]) -> None:
 
 def _cached(function: Callable[..., Any], options: dict[str, Any]) -> Any:
     return functools.lru_cache(**options)(function)
+
+
+def _dispatcher(registry: dict[type, Callable[..., Any]]) -> Any:
+    function = functools.singledispatch(registry.pop(object))
+    for kind, variant in registry.items():
+        function.register(kind, variant)
+    return function
