@@ -28,7 +28,7 @@ both_runtimes = pytest.mark.parametrize("runtime", ["kernel", "sandbox"])
 
 def new_session(**sandbox):
     limits = {"grants": ["math.*", "slow.*"], "native": True, "timeout_s": 5, **sandbox}
-    agents = {"grants": ["slow.*", "count"], "cell_timeout_s": 60}
+    agents = {"grants": ["slow.*", "count"], "cell_timeout_s": 60, "imports": ["wave"]}
     return Session([tools], model=obedient(), sandbox=limits, agents=agents, cluster={"ray_address": RAY})
 
 
@@ -123,6 +123,7 @@ async def test_variables_files_and_images_pass_wherever_a_runtime_is(placed, run
 
 
 async def test_a_kernel_is_confined(placed):
+    assert await placed.ask("import sys; finish('wave' in sys.modules)", runtime="kernel")  # from agents.imports
     assert await placed.ask(f"try: open({__file__!r})\nexcept PermissionError: finish('denied')") == "denied"
 
 

@@ -23,6 +23,11 @@ _WHILE_IMPORTING = {
 }
 _HARMLESS_FILES = {"/dev/null", "/dev/random", "/dev/urandom"}
 _THREADS_END_S = 0.5
+_KERNEL_MB = 64  # what a kernel takes as it starts, mostly for its threads' stacks
+# What a library imports only at its first use.
+_LATE_IMPORTS = {
+    "pandas": "pandas.io.formats.string pandas.io.formats.html pandas.io.formats.csvs pyarrow.pandas_compat"
+}
 
 
 class Imports:
@@ -44,8 +49,8 @@ class Imports:
 
     def adopt(self, memory_mb: int) -> None:
         """Once the child is confined, and has its own home."""
-        if (used := _data_mb()) >= memory_mb:
-            raise MemoryError(f"with agents.imports a kernel needs over {used:,} MB; raise agents.memory_mb")
+        if (used := _data_mb() + _KERNEL_MB) >= memory_mb:
+            raise MemoryError(f"with agents.imports a kernel needs about {used:,} MB; raise agents.memory_mb")
         for reseed in self._reseeds:
             reseed()
         if "matplotlib" in sys.modules:
@@ -60,6 +65,9 @@ def _import(name: str) -> None:
             f'agents.imports names "{name}", which cannot be imported ({type(error).__name__}: {error}). '
             f"Install it for {sys.executable}, or take it out of the setting."
         ) from None
+    for late in _LATE_IMPORTS.get(name, "").split():
+        with contextlib.suppress(ImportError):  # only speed depends on these
+            importlib.import_module(late)
 
 
 @contextlib.contextmanager
