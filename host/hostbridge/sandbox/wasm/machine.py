@@ -3,7 +3,7 @@
 import ctypes
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +56,7 @@ class Machine:
         self.linker = Linker(self.engine)
         self.linker.add_wasip2()
         self.cpu_origin_ns = 0
+        self.growth: dict[str, list[int]] = {}  # the requests that make a guest as large as each image
         self._imports = {
             b"send": _Import(self._send),
             b"receive": _Import(self._receive),
@@ -106,6 +107,7 @@ class Instance:
 
     def __init__(self, machine: Machine, memory_bytes: int, folders: Mapping[str, str]) -> None:
         machine.cpu_origin_ns = time.thread_time_ns()  # unlike the process's, exact under a CPU timer
+        self._growth = machine.growth
         wasi = wasmtime.WasiConfig()
         wasi.argv = ["<sandbox>"]
         wasi.inherit_stdout()
@@ -128,14 +130,22 @@ class Instance:
 
     def take_on(self, image: str) -> None:
         """Become a copy of the guest that the image was made from, which also began with `align`."""
-        size = os.path.getsize(image)
-        wanted = size - memory.locate()[1]
-        while True:
-            self.align(max(0, wanted))
-            if memory.locate()[1] >= size:
-                break
-            wanted += wanted // 2 + (1 << 16)  # free space in the heap took the request
+        # Finding the memory is slow, and every fresh guest grows alike. So only a worker's first has to search.
+        if requests := self._growth.get(image):
+            for wanted in requests:
+                self.align(wanted)
+        else:
+            self._growth[image] = list(self._grow_to(os.path.getsize(image)))
         memory.overlay(image)
+
+    def _grow_to(self, size: int) -> Iterator[int]:
+        wanted = max(0, size - memory.locate()[1])
+        while True:
+            self.align(wanted)
+            yield wanted
+            if (lacking := size - memory.locate()[1]) <= 0:
+                return
+            wanted += lacking + (1 << 16)  # free space in the heap took some of the request
 
     def warm(self, folder: str) -> None:
         self._exports["warm"](self._store, folder)
