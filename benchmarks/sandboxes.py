@@ -13,6 +13,17 @@ COMPUTE = [
     "counts = {}\nfor n in range(200_000):\n    counts[n % 997] = counts.get(n % 997, 0) + 1\nassert len(counts) == 997",
     "words = sorted(str(n * 7919 % 100_003) for n in range(60_000))\nassert len(' '.join(words).split()) == 60_000",
 ]
+# None of them is among the first uses that the build runs, so no answer is in sympy's cache.
+SYMPY = [
+    f"import sympy\nx = sympy.Symbol('x')\nstr(sympy.{call})"
+    for call in (
+        "expand((x + 1) ** 5)",
+        "diff(x**2 * sympy.sin(x), x)",
+        "factor(x**2 - 1)",
+        "solve(x**2 - 4, x)",
+        "integrate(x**2, x)",
+    )
+]
 CALLING = f"total = 0\nfor n in range({CALLS}):\n    total += {{}}\nassert total == {CALLS * (CALLS + 1) // 2}"
 
 
@@ -21,14 +32,14 @@ def add(a: int, b: int) -> int:
 
 
 @contextlib.asynccontextmanager
-async def ours():
+async def ours(**settings):
     from hostbridge import Sandbox, handler
 
     @handler("add", effect="pure")
     async def add_there(a: int, b: int) -> int:
         return a + b
 
-    async with Sandbox([add_there]) as sandbox:
+    async with Sandbox([add_there], **settings) as sandbox:
 
         async def run(code):
             response = await sandbox.run(code)
@@ -104,6 +115,12 @@ async def rounds(opened, programs, times=1, gap=0):
             yield await timed(run_all, times, gap)
 
 
+async def sympy_runs(times=6, **settings):
+    async with ours(packages=["sympy"], **settings) as run:
+        while True:
+            yield [sample for code in SYMPY for sample in await timed(partial(run, code), times, gap=0.02)]
+
+
 def row(name, title, programs, peers, **options):
     makers = {"hostbridge": ours, **peers}
     return Row(
@@ -119,6 +136,15 @@ ROWS = [
     row("tiny", "Fresh `41 + 1`, back to back", ["41 + 1"], BOTH, times=300),
     row("spaced", "Fresh `41 + 1`, 10 ms apart", ["41 + 1"], BOTH, times=60, gap=0.01),
     row("compute", "Three CPU-bound programs", COMPUTE, BOTH, times=2),
+    Row(
+        "sympy",
+        "A fresh Run that uses sympy, 20 ms apart",
+        {
+            "hostbridge": sympy_runs,
+            # The imports would take more than half of this, so they are left to each Run.
+            "hostbridge, importing in each Run": partial(sympy_runs, times=1, memory_mb=100),
+        },
+    ),
     Row(
         "call",
         "One granted host call from a guest",
