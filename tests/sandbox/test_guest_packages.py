@@ -12,7 +12,7 @@ from hostbridge.util import paths
 needs_images = pytest.mark.skipif(sys.platform != "linux", reason="images need Linux")
 
 LIBRARY = """
-import atexit, random
+import atexit, random, time
 import os, ssl
 from bz2 import (
     BZ2File,
@@ -28,6 +28,7 @@ except ImportError:
     secure = None
 
 print("welcome")
+time.sleep(0.001)
 atexit.register(print, "goodbye")
 fresh, fixed = random.Random(), random.Random(1)
 
@@ -47,6 +48,7 @@ UNFIT = {
     "a_broken": ("1 / 0", "fails with ZeroDivisionError"),
     "a_clock": ("from datetime import datetime; VALUE = str(datetime.now())", "reads the clock"),
     "a_draw": ("import random; VALUE = random.Random().random()", "draws random numbers"),
+    "a_exit": ("raise SystemExit", "fails with ImportError: it ends the program"),
     "a_file": ("FILE = open(__file__)", "makes a file, or leaves one open"),
     "a_token": ("import uuid; VALUE = uuid.uuid4().hex", "draws random numbers"),
 }

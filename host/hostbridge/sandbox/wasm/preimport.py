@@ -25,7 +25,7 @@ from .engine import THREAD_STACK_BYTES
 from .immortal import make_immortal
 from .machine import Instance, Machine
 
-_SLOW_S, _LONGEST_S = 10, 120
+_SLOW_S, _LONGEST_S = 5, 120
 _MEMORY_BYTES = 2 << 30
 _CALL = '__import__("hostbridge_guest.packaged.imports", fromlist=["load"]).{}'
 

@@ -9,6 +9,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from hostbridge_protocol.client import Finished
+
 from .. import snapshot, system
 from . import known
 from .trial import watching
@@ -21,7 +23,10 @@ _unseeded: dict[int, random.Random] = {}
 def load(name: str, trial: bool) -> None:
     """A trial raises if the import keeps what must differ between Runs. It leaves a guest unfit for an image."""
     with _noting_seeds(), watching(_unseeded) if trial else contextlib.nullcontext():
-        importlib.import_module(name)
+        try:
+            importlib.import_module(name)
+        except (SystemExit, Finished) as stop:  # the interpreter would take it for the end of every Run's program
+            raise ImportError(f"it ends the program with {stop!r}") from None
     _close_archive()
 
 
@@ -34,7 +39,10 @@ def finish(census: str) -> None:
                     exec(line.strip(), known.namespace(name))
     _close_archive()
     system.RENEWALS.append(_reseed)
-    system.RENEWALS.extend(renew for name, renew in known.RENEWALS.items() if name in sys.modules)
+    for name in sorted(known.RENEWALS.keys() & sys.modules.keys()):
+        with contextlib.suppress(LookupError, AttributeError):  # this version has no such thing
+            known.RENEWALS[name]()
+            system.RENEWALS.append(known.RENEWALS[name])
     snapshot.take_census(census)
     snapshot.fill_holes()
     gc.freeze()

@@ -1,9 +1,11 @@
 """What is known of particular packages. Any other is only imported."""
 
 import functools
+import itertools
 import random
 import sys
 from collections.abc import Callable
+from datetime import date
 from typing import Any
 
 # Run before the image is taken, a line at a time. They load what the package imports late, and fill its tables.
@@ -56,6 +58,22 @@ def _renew_dateutil() -> None:
     vars(sys.modules["dateutil.parser"])["DEFAULTPARSER"].info = sys.modules["dateutil.parser"].parserinfo()
 
 
-RENEWALS: dict[str, Callable[[], None]] = {"sympy": _renew_sympy, "dateutil.parser": _renew_dateutil}
+def _renew_faker() -> None:
+    """Today is the default of one argument."""
+    dates = sys.modules["faker.providers.passport.en_US"].Provider.passport_dates
+    dates.__defaults__ = tuple(date.today() if type(each) is date else each for each in dates.__defaults__ or ())
+
+
+def _renew_rich() -> None:
+    """It numbers a terminal's links from a random start."""
+    vars(sys.modules["rich.style"])["_id_generator"] = itertools.count(random.getrandbits(24))
+
+
+RENEWALS: dict[str, Callable[[], None]] = {
+    "dateutil.parser._parser": _renew_dateutil,
+    "faker.providers.passport.en_US": _renew_faker,
+    "rich.style": _renew_rich,
+    "sympy.core.symbol": _renew_sympy,
+}
 # They draw numbers or read the clock as they load, and keep nothing that is not renewed above.
-HARMLESS = {"sympy.core.symbol", "sympy.core.assumptions", "dateutil.parser._parser"}
+HARMLESS = {*RENEWALS, "sympy.core.assumptions"}

@@ -69,5 +69,7 @@ def _package_behind(frame: types.FrameType | None) -> str | None:
             return str(frame.f_globals.get("__name__"))
         if frame.f_code.co_name == "<module>" and frame.f_code.co_filename.startswith("/python/"):
             break
+        if frame.f_code.co_name == "sleep":  # the guest's own reads the clock
+            break
         frame = frame.f_back
     return None
