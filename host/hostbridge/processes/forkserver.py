@@ -166,6 +166,17 @@ def _dying_with(host: socket.socket) -> Iterator[None]:
         stopped.close()
 
 
+@contextlib.contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """Imports make many objects and little garbage."""
+    usual = gc.get_threshold()
+    gc.set_threshold(100_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
+
+
 def main() -> None:
     role, fd, module, folder, *args = sys.argv[1:]
     if role == "child":
@@ -174,7 +185,7 @@ def main() -> None:
     host = socket.socket(fileno=int(fd))
     host.set_inheritable(False)
     try:
-        with _dying_with(host):
+        with _dying_with(host), _collecting_seldom():
             facts, child_main = importlib.import_module(module).preload(args, lambda step: tell(host, step=step))
         os.mkdir(folder, 0o700)
     except Exception as error:
