@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import tempfile
@@ -9,6 +10,17 @@ import tools
 from hostbridge import Sandbox, Session
 from model_server import ModelServer
 from support import obedient
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The modules that tests import stay for good, and searching them for garbage is a quarter of their cost."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(scope="session", autouse=True)
