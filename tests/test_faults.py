@@ -206,6 +206,7 @@ asyncio.run(main())
     assert re.search("more than was left free on the disk.*'fine'", many_files)
 
 
+@pytest.mark.slow
 async def test_a_read_only_cache_serves_if_it_is_whole_and_says_so_if_it_is_empty(tmp_path):
     script = """
 import asyncio, os, subprocess

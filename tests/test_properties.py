@@ -69,6 +69,7 @@ def test_a_value_survives_packing_and_a_packet(value):
 
 
 @given(VALUES)
+@pytest.mark.slow
 def test_a_context_survives_its_pieces(value):
     pieces = list(transfer.pieces(*contexts.encode(value)))
     assert repr(contexts.decode(pieces[0]["kind"], bytearray().join(piece["data"] for piece in pieces))) == repr(value)
@@ -128,6 +129,7 @@ NAMES = st.text(st.characters(codec="utf-8", exclude_characters="/\0"), min_size
 
 @settings(max_examples=60)
 @given(st.dictionaries(NAMES, st.binary(), max_size=5), st.integers(0, 10**6), st.integers(1, 255))
+@pytest.mark.slow
 def test_a_capsule_round_trips_and_damage_never_gives_wrong_content(files, place, flip):
     with tempfile.TemporaryDirectory() as folder:
         for name, content in files.items():
@@ -179,6 +181,7 @@ def test_capped_text_is_a_true_head_and_a_true_tail(pieces, limit):
 
 @settings(max_examples=300)
 @given(st.lists(st.sampled_from(["yes", "no", "cancel", "finish", "tick", "tick"]), max_size=12))
+@pytest.mark.slow
 def test_in_any_order_of_events_a_receipt_tells_the_truth(events):
     async def play():
         answer, release, ran, receipts = asyncio.get_running_loop().create_future(), asyncio.Event(), [], []
@@ -217,6 +220,7 @@ def test_in_any_order_of_events_a_receipt_tells_the_truth(events):
     st.integers(0, 3000),
     st.lists(st.tuples(st.integers(1, 300), st.floats(0, 1), st.integers(0, 5)), max_size=20),
 )
+@pytest.mark.slow
 def test_no_order_of_calls_overdraws_the_ledger(calls, tokens, wanted):
     async def play():
         ledger, spent = Ledger(BudgetConfig(calls=calls, tokens=tokens, usd=tokens / 2000)), []

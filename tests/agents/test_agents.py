@@ -140,6 +140,7 @@ async def test_an_answer_that_misses_the_schema_goes_back_to_the_model(open_sess
     assert (await failure(session, "await rlm.run('x', output_schema={'type': 5})"))[0] == "invalid_arguments"
 
 
+@pytest.mark.slow
 async def test_running_out_of_turns_is_an_error(open_session):
     session = await open_session(model=ScriptedModel([Code("1")] * 9), agents={"max_turns": 3}, kernel=False)
     with pytest.raises(HostError) as caught:
@@ -147,6 +148,7 @@ async def test_running_out_of_turns_is_an_error(open_session):
     assert (caught.value.code, session.usage.calls) == ("max_turns", 3)
 
 
+@pytest.mark.slow
 async def test_a_runtime_that_cannot_start_is_an_error_even_if_the_model_just_answers(open_session):
     session = await open_session(model=ScriptedModel(["All is well."]), agents={"memory_mb": 1}, kernel=False)
     with pytest.raises(HostError) as caught:

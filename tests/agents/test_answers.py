@@ -52,6 +52,7 @@ async def test_the_first_finish_is_final(ask, runtime, code):
     assert await ask([Code(code)], output_schema={"type": "integer"}, runtime=runtime) == 1
 
 
+@pytest.mark.slow
 async def test_a_finish_in_a_thread_is_final(ask):
     code = (
         "import threading\nthread = threading.Thread(target=finish, args=[1])\nthread.start(); thread.join()\nfinish(2)"
@@ -115,6 +116,7 @@ async def test_a_reply_does_not_cancel_children_unawares(ask):
     assert await ask(script) == 7
 
 
+@pytest.mark.slow
 async def test_a_goal_that_cannot_be_met_ends_within_twice_max_turns(ask):
     again = Code("await host.goal.complete(); await host.goal.create(objective='Again'); finish(0)")
     with pytest.raises(HostError, match="did not meet its goal in 6 model calls"):
@@ -143,11 +145,13 @@ async def test_a_later_block_does_not_finish_before_the_real_output_is_seen(ask,
     assert await ask([f"{F}python\n{first}\n{F}\nThen:\n{F}python\n{second}\n{F}", COUNT], action="fence") == 3
 
 
+@pytest.mark.slow
 async def test_blocks_that_build_on_each_other_run_in_one_step(ask):
     blocks = ["words = context.split(' ')", "n = len(words); print(n)", "finish(n)"]
     assert await ask(["\nNext:\n".join(f"{F}python\n{code}\n{F}" for code in blocks)], action="fence") == 3
 
 
+@pytest.mark.slow
 async def test_a_parallel_call_does_not_finish_before_the_real_output_is_seen(ask):
     class Hasty(ScriptedModel):
         async def complete(self, prompt, on_text):
@@ -194,6 +198,7 @@ async def test_files_in_a_dict_are_read_for_the_agent(ask, tmp_path):
     assert await ask([Code("finish(context)")], {"a": tmp_path / "a.txt", "n": 1}) == {"a": "one", "n": 1}
 
 
+@pytest.mark.slow
 async def test_a_cell_that_types_the_data_again_does_not_answer_from_its_own_copy(ask):
     assert await ask([Code('context = """word word [...]"""\nfinish(len(context.split()))'), COUNT], LARGE) == 5000
     assert "already holds all of the data" in ask.told[0]
@@ -218,6 +223,7 @@ async def test_what_a_pydantic_model_refuses_goes_back_to_be_mended(ask):
     assert "write it in capitals" in "".join(ask.told)
 
 
+@pytest.mark.slow
 async def test_a_date_in_another_form_is_mended_while_the_agent_has_its_variables(ask):
     class Meeting(BaseModel):
         at: datetime.datetime
@@ -316,6 +322,7 @@ async def test_a_traceback_has_the_models_own_lines_only(ask, runtime):
     assert "def read(): return json.loads('x')" in ask.told[1]
 
 
+@pytest.mark.slow
 async def test_displayed_markdown_is_shown_as_its_text(ask):
     await ask([Code("from IPython.display import Markdown\nMarkdown('**3** words')"), COUNT])
     assert ask.told == ["**3** words"]
@@ -328,6 +335,7 @@ async def test_a_shell_cell_ends_with_its_script(ask, code):
     assert ask.told == ["started"]
 
 
+@pytest.mark.slow
 async def test_a_script_that_fails_says_so(ask):
     await ask([Code("%%bash\necho oops >&2; exit 3"), COUNT])
     assert ask.told[0].startswith("oops\n")

@@ -30,6 +30,7 @@ async def test_a_context_is_spoken_of_only_if_there_is_one(first_prompt, form):
     assert "`context`" in (await first_prompt("data", prompt=form))[0]
 
 
+@pytest.mark.slow
 async def test_the_prompt_states_the_configured_limits(first_prompt):
     limits = {"max_turns": 17, "max_output_chars": 4321, "cell_timeout_s": 77, "scratch_mb": 55}
     system, _ = await first_prompt(models={"context_tokens": 50_000}, **limits)
@@ -67,6 +68,7 @@ async def test_a_large_text_is_given_by_its_size_and_start(first_prompt):
     assert len(task) < 400
 
 
+@pytest.mark.slow
 async def test_a_large_dict_is_given_by_its_keys_and_total_size(first_prompt):
     files = {f"source/module_{n}.py": "x" * 1000 for n in range(164)}
     _, task = await first_prompt(files)
@@ -74,6 +76,7 @@ async def test_a_large_dict_is_given_by_its_keys_and_total_size(first_prompt):
     assert "164 items, about 168," in task
 
 
+@pytest.mark.slow
 async def test_a_dict_of_few_keys_shows_the_start_of_each_value(first_prompt):
     _, task = await first_prompt({"file": "a.py", "source": "import os\n" * 2000})
     assert "'file': 'a.py'\n'source': a str of 20,000 characters: 'import os" in task
@@ -89,6 +92,7 @@ async def test_a_small_window_gets_the_short_prompt_with_an_example_only_where_i
     assert "csv" not in prose
 
 
+@pytest.mark.slow
 async def test_the_model_is_warned_before_its_last_turn_and_not_earlier(open_session):
     model = ScriptedModel([Code("1")] * 3)
     with pytest.raises(HostError):

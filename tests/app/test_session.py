@@ -87,6 +87,7 @@ time.sleep(600)
     assert await value(session, "1") == 1
 
 
+@pytest.mark.slow
 async def test_restart_gives_a_new_kernel_and_lets_the_old_one_flush(open_session, tmp_path):
     session = await open_session(cwd=tmp_path)
     await value(session, "file = open('left_open', 'w'); file.write('kept')")
@@ -104,6 +105,7 @@ async def test_a_gigabyte_of_output_keeps_its_head_and_tail_in_flat_memory(sessi
     assert psutil.Process().memory_info().rss - before < 100 << 20
 
 
+@pytest.mark.slow
 async def test_files_in_the_working_folder_do_not_shadow_the_bridge(open_session, tmp_path, monkeypatch):
     for name in ("rlm.py", "json.py", "host/__init__.py", "zmq.py"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
@@ -114,6 +116,7 @@ async def test_files_in_the_working_folder_do_not_shadow_the_bridge(open_session
     assert await value(await open_session(), code) == (None, 4)
 
 
+@pytest.mark.slow
 async def test_provider_keys_stay_in_the_host(open_session, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
     monkeypatch.setenv("MAPS_API_KEY", "mine")

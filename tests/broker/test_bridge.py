@@ -220,6 +220,7 @@ async def test_a_handlers_wait_does_not_count_and_it_can_call_another(open_sessi
     assert await value(await open_session([patient, tools]), "await host.patient()") == 5
 
 
+@pytest.mark.slow
 async def test_a_key_in_an_error_is_redacted(open_session, monkeypatch):
     monkeypatch.setenv("SOME_API_KEY", "sk-very-secret-value")
 

@@ -57,6 +57,7 @@ async def test_sandbox_runs_a_python_file_in_a_workspace_and_capsule_gets_the_fi
     assert (tmp_path / "out" / "é").read_text() == "7"
 
 
+@pytest.mark.slow
 async def test_ctrl_c_is_a_cancelled_response(tmp_path):
     (tmp_path / "job.py").write_text("import time; time.sleep(600)")
     process = await spawn("-m", "hostbridge", "sandbox", tmp_path / "job.py")

@@ -49,6 +49,7 @@ async def test_the_same_tests_pass_on_a_ray_cluster_of_two_nodes(guest):
     assert b" 1 skipped" in out
 
 
+@pytest.mark.slow
 async def test_without_a_cluster_nothing_imports_ray():
     script = "import sys, hostbridge; hostbridge.Session(); print('ray' in sys.modules)"
     assert (await (await spawn("-c", script)).communicate())[0] == b"False\n"
@@ -79,6 +80,7 @@ async def test_a_run_ends_in_the_same_ways(placed, code, status, error, effects)
     assert (response.stdout, response.cleanup) == ("so far\n", "done")
 
 
+@pytest.mark.slow
 async def test_images_streaming_and_the_native_backend(placed):
     async def source():
         yield "import sys\n"

@@ -92,6 +92,7 @@ async def test_a_goal_holds_off_while_children_work(open_session):
     assert await (await open_session(model=ScriptedModel(script), kernel=False)).ask("Go.") == "completed"
 
 
+@pytest.mark.slow
 async def test_compaction_keeps_variables_goal_and_children_and_the_store_keeps_the_transcript(open_session):
     model = in_turn(
         Code(
@@ -124,6 +125,7 @@ async def test_compaction_starts_by_itself_near_the_context_limit(open_session):
     assert [prompt.with_tool for prompt in model.prompts] == [True, False, True]
 
 
+@pytest.mark.slow
 async def test_compaction_follows_a_providers_overflow(open_session, server):
     overflow = Refuse(400, "This model's maximum context length is 8 tokens.", "context_length_exceeded")
     server.script = [Say(code="print('x' * 6000)"), overflow, overflow, "A summary.", "Done."]
@@ -183,6 +185,7 @@ async def test_only_a_root_agent_can_refine(open_session):
     assert await value(session, f"await rlm.ask({task!r})") == "not_available"
 
 
+@pytest.mark.slow
 async def test_heartbeats_are_created_listed_updated_and_deleted(open_session):
     task = """
 beats = host.rlm_heartbeat

@@ -128,6 +128,7 @@ async def hostile_turn(page, server, run):
 @pytest.mark.parametrize(
     "lab", ["Light", "Dark"] if os.environ.get("HOSTBRIDGE_TEST_SCREENSHOTS") else ["Light"], indirect=True
 )
+@pytest.mark.slow
 async def test_a_notebook_in_jupyterlab(lab, server):
     page, theme = lab
     status = page.locator(".jp-Notebook-ExecutionIndicator")

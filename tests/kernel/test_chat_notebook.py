@@ -2,6 +2,8 @@
 
 import shutil
 
+import pytest
+
 import lab
 from lab import expect
 from model_server import Say
@@ -12,12 +14,22 @@ pytestmark = lab.needs_chromium
 PLOT = 'means.plot.barh(figsize=(6, 1.6), xlabel="Mean body mass (g)", ylabel="")\nplt.show()'
 TURNS = {
     "What is the mean": (
-        ['means = df.groupby("species")["mass"].mean()', 'means = df.groupby("species")["body_mass_g"].mean().round()\nmeans.to_frame()'],
-        lambda shown: f"**Gentoo** penguins are the heaviest, at {float(shown.split()[-1]):,.0f} g. The means are in `means`.",
+        [
+            'means = df.groupby("species")["mass"].mean()',
+            'means = df.groupby("species")["body_mass_g"].mean().round()\nmeans.to_frame()',
+        ],
+        lambda shown: (
+            f"**Gentoo** penguins are the heaviest, at {float(shown.split()[-1]):,.0f} g. The means are in `means`."
+        ),
     ),
-    "Now plot it": ([f"import matplotlib.pyplot as plt\n{PLOT}"], lambda shown: "Adelie and Chinstrap weigh about the same."),
+    "Now plot it": (
+        [f"import matplotlib.pyplot as plt\n{PLOT}"],
+        lambda shown: "Adelie and Chinstrap weigh about the same.",
+    ),
     "Exclude the nulls": (
-        [f'clean = df.dropna()\nmeans = clean.groupby("species")["body_mass_g"].mean()\nprint(len(df) - len(clean))\n{PLOT}'],
+        [
+            f'clean = df.dropna()\nmeans = clean.groupby("species")["body_mass_g"].mean()\nprint(len(df) - len(clean))\n{PLOT}'
+        ],
         lambda shown: f"I dropped {shown.split()[0]} rows with nulls. The rest are in `clean`.",
     ),
     "How many": (['print((clean.sex.str.lower() == "female").sum())'], lambda shown: f"{shown} of them are female."),
@@ -40,6 +52,7 @@ class Analyst:
 
 
 @lab.each_theme
+@pytest.mark.slow
 async def test_the_shipped_conversation(guest, server, tmp_path, theme):
     server.script = Analyst()
     folder = shutil.copytree(ROOT / "notebooks", tmp_path / "notebooks")

@@ -97,6 +97,7 @@ async def test_a_blocking_cell_deadlocks_when_answered_on_shell_and_completes_on
     assert await host.outcome() == "ok"
 
 
+@pytest.mark.slow
 async def test_a_lost_reply_is_a_timeout_and_closes_the_comm(host):
     host.client.execute("await host_request('x', timeout=0.1)", stop_on_error=False)
     request = await host.next("comm_open")

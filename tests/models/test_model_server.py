@@ -108,6 +108,7 @@ async def test_what_it_sends_has_the_sdks_types(server, post, api, say):
         event.validate_json(data, strict=True, extra="forbid")
 
 
+@pytest.mark.slow
 async def test_the_sdks_put_streams_together_again(server, claude, gpt):
     server.script = lambda asked: Say("An answer that takes several pieces.", "print('a line of code')", thinking="Hm.")
     expected = ("An answer that takes several pieces.", {"code": "print('a line of code')"})

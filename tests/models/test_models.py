@@ -46,6 +46,7 @@ async def test_nothing_runs_from_a_reply_that_was_cut_off(open_session, server, 
 
 
 @both_formats
+@pytest.mark.slow
 async def test_a_refusal_is_not_retried_and_never_shows_the_key(open_session, server, model):
     server.script = [Refuse(401, f"bad key {KEY}")]
     session = await open_session(model=model, kernel=False)
@@ -54,6 +55,7 @@ async def test_a_refusal_is_not_retried_and_never_shows_the_key(open_session, se
     assert len(server.requests) == 1
 
 
+@pytest.mark.slow
 async def test_fenced_mode_runs_closed_blocks_only(open_session, server):
     server.script = [
         "```python\nfinish('open')",
@@ -85,6 +87,7 @@ async def test_batches_keep_their_order_and_their_connections(open_session, serv
     assert server.connections <= 16
 
 
+@pytest.mark.slow
 async def test_one_failure_in_a_batch_is_an_error_for_that_item_and_the_rest_is_kept(open_session, server):
     server.script = lambda asked: {"bad": Refuse(400), "empty": "", "long": Say("half", length=True)}.get(
         asked.task, "ok"
@@ -97,6 +100,7 @@ async def test_one_failure_in_a_batch_is_an_error_for_that_item_and_the_rest_is_
     assert await value(session, raised) == expected
 
 
+@pytest.mark.slow
 async def test_the_calls_budget_is_never_exceeded(open_session, server):
     server.script, server.delay_s = (lambda asked: "ok"), 0.02
     session = await open_session(model=OPENAI, budget={"calls": 10})

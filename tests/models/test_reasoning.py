@@ -135,11 +135,13 @@ PIECES = ["<think>", "</think>", "[THINK]", "[/THINK]", "`", "```", '"', "\n", "
 
 
 @given(st.lists(st.sampled_from([*PIECES, "<|channel|>final<|message|>"])).map("".join))
+@pytest.mark.slow
 def test_a_recorded_reply_is_not_cleaned_any_further_on_replay(text):
     once = cleaned(text).text
     assert cleaned(once).text == once
 
 
+@pytest.mark.slow
 async def test_a_model_given_as_an_object_is_cleaned_too(open_session):
     model = ScriptedModel(lambda prompt: f"Perhaps\n{DRAFT}\n</think>\n{CODE if prompt.system else 'plain'}")
     session = await open_session(model=model, agents={"action": "fence"})

@@ -94,6 +94,7 @@ async def test_files_processes_and_sockets_outside_are_denied(shared_tree, tmp_p
     assert (tmp_path / "file").read_text() == "private"
 
 
+@pytest.mark.slow
 async def test_no_program_changes_the_mode_or_times_of_a_file_outside(open_session, tmp_path):
     (file := tmp_path / "readable").touch()
     before = file.stat()
@@ -169,6 +170,7 @@ other = await rlm.run("import os; await host.agent_message.send(message=os.getcw
     await value(shared_tree, "await other.cancel()")
 
 
+@pytest.mark.slow
 async def test_nothing_of_the_hosts_environment_is_there(open_session, monkeypatch):
     monkeypatch.setenv("DATABASE_URL", "postgres://secret")
     session = await open_session(model=obedient())
@@ -200,6 +202,7 @@ async def test_processes_that_share_memory_are_capped_together(open_session):
         await asyncio.wait_for(session.ask(task), 50)
 
 
+@pytest.mark.slow
 async def test_grants_widen_it_but_never_to_the_configuration(open_session, tmp_path, listeners):
     (tmp_path / "out").mkdir()
     for name in ("data.txt", "config.toml"):

@@ -161,6 +161,7 @@ async def test_the_plan_is_named_by_its_hash_and_receipts_by_their_digests(sandb
         assert (await narrower.run("1")).plan_sha256 != first.plan_sha256
 
 
+@pytest.mark.slow
 async def test_budgets_hold_in_total_and_per_capability(guest):
     code = """
 import asyncio

@@ -84,6 +84,7 @@ async def test_a_broken_skill_is_reported_and_breaks_nothing_else(open_session, 
     assert await value(session, "import shout; shout('a')") == "A"
 
 
+@pytest.mark.slow
 async def test_reload_picks_up_edits_and_keeps_variables(open_session, skills, tmp_path):
     source = "from hostbridge import handler\n@handler('version')\ndef version(): return {}"
     write(tmp_path, {"mine.py": source.format(1)})

@@ -135,6 +135,7 @@ async def test_an_unknown_session_is_an_error():
     assert "no session matches" in err
 
 
+@pytest.mark.slow
 async def test_the_loop_runs_while_a_resume_waits_for_the_store(home):
     async with Session() as session:
         await value(session, "1")

@@ -134,6 +134,7 @@ async def test_running_a_private_notebook_in_place_keeps_it_private(tmp_path):
     assert stat.filemode(notebook.stat().st_mode) == "-rw-------"
 
 
+@pytest.mark.slow
 async def test_a_persons_kernel_loses_provider_keys_and_keeps_its_own(open_session, monkeypatch):
     own = ["AWS_SECRET_ACCESS_KEY", "DATABASE_URL", "GITHUB_TOKEN", "OPENAI_BASE_URL"]
     for name in (*own, "CLOUDFLARE_API_TOKEN", "OPENAI_CUSTOM_HEADERS"):
