@@ -140,7 +140,7 @@ class Models(Family):
         """The model that drives the caller; for a person, the default one. All null if none is set."""
         spec = self.caller(ctx).spec
         if name := spec.model if spec else self._catalog.default:
-            return {**_model_facts(name), "input": ["text"]}
+            return {**_model_facts(name), "input": ["text", "image"] if self._catalog.takes_images(name) else ["text"]}
         return {"id": None, "provider": None, "name": None, "input": []}
 
     def _objection(self, problem: str) -> str:
