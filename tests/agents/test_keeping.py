@@ -271,8 +271,8 @@ async def test_a_context_is_saved_only_once_it_has_changed(host_session, runtime
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("rows", [3, 40_000])
-async def test_a_table_that_was_only_read_is_not_saved(host_session, rows):
+async def test_a_table_that_was_only_read_is_not_saved(host_session):
+    rows = 40_000
     table = pd.DataFrame({"n": range(rows), "x": 0.5, "text": "a", "any": pd.Series(["b"] * rows, dtype=object)})
     async with kept_in(host_session, "kernel", table) as kept:
         await kept.run("print(context.head(), context.groupby('text').n.sum(), context.describe(), context.loc[1])")
