@@ -160,6 +160,7 @@ async def test_a_lost_runtime_gets_the_last_save_and_what_was_given_since(open_s
     session = await open_session(model=(model := chatty()), kernel=False)
     agent = await session.agent()
     await agent.send("early = [1]; finish()")
+    await session._host.tree.saved(session.roots[0])
     await agent.send("import os; early.append(2); late = 3; os._exit(1)", variables={"given": 5})
     assert "What your last cell did to variables and files is undone, so these variables are gone: os, late." in told(
         model

@@ -2,9 +2,9 @@
 
 import asyncio
 import json
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from hostbridge_protocol.errors import HostError
 from hostbridge_protocol.text import clip, one_line
@@ -12,14 +12,13 @@ from hostbridge_protocol.text import clip, one_line
 from ..config import AgentsConfig
 from ..models.base import OnText
 from ..models.plain import Misfit, fitting
-from ..records.cells import Cell
 from ..records.events import Activity, Answered, Events, MessageAdded, Wrote
 from ..records.messages import TOOL_NAME, Image, Message, Part, Prompt, Reply, Text, ToolCall
 from ..runtimes.runner import CellRunner
-from ..util.tasks import despite_cancellation
 from . import verdict
 from .briefing import Briefing
-from .code import assigned_names, code_of, message_text
+from .code import code_of, message_text
+from .execution import Execution, Recovered
 from .prompting import Prompts
 from .screen import pictures, screen
 from .transcript import Transcript
@@ -28,18 +27,8 @@ _SHOWN_CHARS = 400
 _SHORTEST_TRANSCRIPT = 1000
 _LARGE_CONTEXT_BYTES = 8 << 20
 _MOST_REPEATS = 3
-_INTERRUPT_EVERY_S = 0.05
 
 Complete = Callable[[Prompt, OnText | None], Awaitable[Reply]]
-
-
-class Recovered(NamedTuple):
-    """What a new runtime has been given of the last one's variables."""
-
-    kept: Sequence[str] = ()
-    as_given: Sequence[str] = ()  # as the caller first sent them
-    lost: Mapping[str, str] = {}  # and why
-    after_cell: int = 0  # they are as this cell left them
 
 
 class Hooks:
@@ -86,9 +75,7 @@ class Conversation:
         agent_id: str = "",
         stops_gently: bool = False,
     ) -> None:
-        """With `stops_gently`, a cancellation interrupts a running cell and waits for it, to save the runtime."""
         self.briefing = briefing
-        self.left_a_cell = False  # running, when it was cancelled
         self.finished = False  # `finish` has given this turn's answer
         self._complete = complete
         self._runner = runner
@@ -98,9 +85,9 @@ class Conversation:
         self._hooks = hooks or Hooks()
         self._events = events or Events()
         self._agent_id = agent_id
-        self._stops_gently = stops_gently
         self._transcript = transcript or Transcript(lambda said: self._events.publish(MessageAdded(agent_id, said)))
         self._add = self._transcript.add
+        self.execution = Execution(runner, self._transcript, self._prompts, self._limits, stops_gently)
         self._answer: Any = None
         self._settled = False  # this turn has its answer, from `finish` or as a reply
         self._finishing = asyncio.Lock()
@@ -337,7 +324,8 @@ class Conversation:
             elif self.briefing.context_bytes is not None and verdict.replaces_the_data(code):
                 text, failed = notice("retyped_context"), True
             else:
-                cell = await self._run(code, call, fenced)
+                self.report(f"cell {self._runner.count + 1}", code[:_SHOWN_CHARS])
+                cell = await self.execution.run(code, call, fenced, self.briefing.here)
                 output = screen(cell, limits.max_output_chars)
                 shown, failed = shown or bool(output), failed or cell.status != "ok"
                 timeout_s = cell.status == "timeout" and not self.finished and f"{limits.cell_timeout_s:g}"
@@ -355,48 +343,8 @@ class Conversation:
                 )
         self._dropped_blocks = False
 
-    async def _run(self, code: str, call: ToolCall, fenced: bool) -> Cell:
-        runner, transcript = self._runner, self._transcript
-        await runner.ready()
-        transcript.cell_count = number = runner.count + 1
-        self.report(f"cell {number}", code[:_SHOWN_CHARS])
-        if not self.briefing.here:
-            transcript.sources[number] = code
-        work = runner.execute(code, None if self.briefing.here else self._limits.cell_timeout_s, call.id)
-        if not self._stops_gently:
-            self.left_a_cell = True
-            cell, self.left_a_cell = await work, False
-        else:
-            running = asyncio.create_task(work)
-            try:
-                cell = await asyncio.shield(running)
-            except asyncio.CancelledError:
-                output = screen(await despite_cancellation(self._interrupted(running)), self._limits.max_output_chars)
-                text = self._prompts.notice("stopped_cell", output=output)
-                self._add(Message("tool", text, call_id=call.id, fenced=fenced, ran=True))
-                transcript.leave_unrun(self._prompts.notice("not_run"))
-                raise
-        transcript.sight.note(code, cell.outputs)
-        return cell
-
-    async def _interrupted(self, running: asyncio.Task[Cell]) -> Cell:
-        while not running.done():  # it may not have begun yet
-            await self._runner.interrupt()
-            await asyncio.wait([running], timeout=_INTERRUPT_EVERY_S)
-        return Cell() if running.cancelled() or running.exception() else running.result()
-
     async def _recover(self, cause: str) -> str:
-        """Bring back what can be, and say what became of the variables."""
-        recovered, transcript = await self._hooks.recover(), self._transcript
-        sources = transcript.sources
-        transcript.sources = {number: code for number, code in sources.items() if number <= recovered.after_cell}
-        undone = [code for number, code in sources.items() if number > recovered.after_cell]
-        known = {*recovered.kept, *recovered.as_given, *recovered.lost}
-        if not sources and not known:
-            return ""
-        names = [name for name in assigned_names(undone) if name not in known]
-        facts = {"names": names, "undone": len(undone), "children": self._hooks.children()}
-        return self._prompts.notice("lost", cause=cause, **facts, **recovered._asdict())
+        return self.execution.loss_notice(await self._hooks.recover(), cause, self._hooks.children())
 
     def _prompt(self) -> Prompt:
         briefing = self.briefing

@@ -183,7 +183,7 @@ class Lives:
                 return
             for child in agent.children.values():
                 self.resting.dismiss(child)
-            is_busy = agent.deleted or (agent.conversation and agent.conversation.left_a_cell)
+            is_busy = agent.deleted or (agent.conversation and agent.conversation.execution.left_a_cell)
             await belongings.variables.close(None if is_busy else _SAVED_OF_A_CHILD)
         except (OSError, HostError) as error:
             _log.warning("the runtime of %s was not cleaned up: %s", agent.name, error)

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from ..records.messages import Image
 from .agent import Agent
-from .conversation import Conversation, Hooks, Recovered
+from .conversation import Conversation, Hooks
+from .execution import Recovered
 from .family import Family
 from .variables import Variables
 

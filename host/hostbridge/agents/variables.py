@@ -11,7 +11,7 @@ from ..records.agents import ContextRef
 from ..runtimes.runner import CellRunner
 from ..util.tasks import Tasks
 from .agent import Agent, Fields
-from .conversation import Recovered
+from .execution import Recovered
 from .keeping import Keeper
 
 _log = logging.getLogger("hostbridge")
