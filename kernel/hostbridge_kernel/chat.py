@@ -18,6 +18,7 @@ from hostbridge_protocol.text import plain, without_surrogates
 
 from .cells import Cells
 from .here import Here
+from .magics import as_shown
 from .outputs import Outputs
 
 _DEFAULT = "chat"
@@ -124,7 +125,7 @@ class ChatMagics(Magics):
         answer = outcome(contexts.received(request, reply))
         if options.out:
             self.shell.user_ns[options.out] = answer
-        return None if isinstance(answer, str) else answer
+        return as_shown(answer)
 
     def _get(self, conversation: str, names: list[str]) -> None:
         request = blocking(self._client)

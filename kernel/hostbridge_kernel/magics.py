@@ -1,7 +1,6 @@
 """`%%sandbox`, `%%ask`, `%host` and `%reload_skills`. Each blocks, so none needs `await`."""
 
 import sys
-from collections.abc import Coroutine
 from typing import Any
 
 from IPython.core.error import UsageError
@@ -11,6 +10,7 @@ from IPython.display import display
 
 from hostbridge_protocol import answers, contexts
 from hostbridge_protocol.client import CellApi
+from hostbridge_protocol.client.blocking import outcome
 from hostbridge_protocol.client.rlm import ask as ask_agent
 from hostbridge_protocol.envelopes import Envelope
 from hostbridge_protocol.errors import HostError, describe
@@ -78,10 +78,10 @@ class HostMagics(Magics):
 
         if named:
             context = named if len(named) > 1 else named[options.variables[0]]
-            kwargs["context_handle"] = _outcome(contexts.upload(request, context))
-        answer = _outcome(ask_agent(request, cell.strip(), kwargs, schema))
+            kwargs["context_handle"] = outcome(contexts.upload(request, context))
+        answer = outcome(ask_agent(request, cell.strip(), kwargs, schema))
         self.shell.user_ns[options.out] = answer
-        return None if isinstance(answer, str) else answer  # a text is in the display
+        return as_shown(answer)
 
     @line_magic
     def host(self, line: str) -> None:
@@ -105,13 +105,13 @@ class HostMagics(Magics):
         return self.shell.user_ns[name]
 
 
-def _outcome(coroutine: Coroutine[Any, Any, Any]) -> Any:
-    """Of a coroutine that blocks where it would wait, and so needs no loop."""
-    try:
-        coroutine.send(None)
-    except StopIteration as stop:
-        return stop.value
-    raise AssertionError("it waited")
+def as_shown(answer: Any) -> Any:
+    """What a magic's cell ends on. A text is in the turn's display already."""
+    if hasattr(answer, "_repr_html_") and (pandas := sys.modules.get("pandas")):
+        # MathJax would take the agent's dollar signs for formulas, which can hold links and styles.
+        with pandas.option_context("display.html.use_mathjax", False):
+            return display(answer)
+    return None if isinstance(answer, str) else answer
 
 
 def _print_output(event: Envelope) -> None:

@@ -14,7 +14,7 @@ import pytest
 from blobs import blob
 from hostbridge import HostError
 from hostbridge_protocol import contexts
-from hostbridge_protocol.client import outcome
+from hostbridge_protocol.client.blocking import outcome
 from hostbridge_protocol.data import reading
 from hostbridge_protocol.data.nodes import node
 from hostbridge_protocol.data.writing import HEADER, MAGIC

@@ -16,7 +16,7 @@ from hypothesis.extra import numpy as numpys
 
 from blobs import assert_same, blob, through
 from hostbridge_protocol import contexts
-from hostbridge_protocol.client import outcome
+from hostbridge_protocol.client.blocking import outcome
 from hostbridge_protocol.values import UnsendableError
 
 seeded = settings(

@@ -50,6 +50,14 @@ async def test_a_mistake_is_named_and_costs_nothing(shared_tree, code, words):
     assert words in cell.transcript()
 
 
+async def test_a_table_that_is_the_answer_is_shown_with_no_markup_or_formula_of_the_agents(open_session):
+    session = await open_session(model=chatty())
+    cell = await session.execute("%%chat\nimport pandas; finish(pandas.DataFrame({'a': ['<img src=x> $y$']}))")
+    html = cell.outputs[-1]["data"]["text/html"]
+    assert "&lt;img src=x&gt; $y$" in html
+    assert "mathjax_ignore" in html
+
+
 async def test_cells_shows_the_model_what_was_run_since_its_last_turn_without_secrets(open_session, monkeypatch):
     monkeypatch.setenv("SOME_API_KEY", secret := "sk-0123456789abcdefghij")
     session = await open_session(model=(model := chatty()))

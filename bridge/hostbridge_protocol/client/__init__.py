@@ -6,8 +6,7 @@ from typing import Any, NoReturn
 
 from .. import answers, contexts
 from ..errors import HostError
-from .blocking import blocking
-from .blocking import outcome as outcome
+from .blocking import blocking, outcome
 from .requests import Client, Transport
 from .rlm import Rlm
 from .skills import SkillFinder

@@ -12,7 +12,8 @@ import warnings
 from typing import IO, Any
 
 from .. import contexts, envelopes
-from ..client import CellApi, outcome
+from ..client import CellApi
+from ..client.blocking import outcome
 from ..client.tools import as_function
 from ..errors import HostError, describe
 from ..text import one_line, without_surrogates
