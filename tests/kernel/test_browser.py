@@ -1,25 +1,20 @@
-"""Real JupyterLab in headless Chromium. Set HOSTBRIDGE_TEST_SCREENSHOTS to a folder to keep pictures."""
+"""A notebook's displays, approvals, Stop and restart in JupyterLab."""
 
 import asyncio
-import json
-import os
-import shutil
-import socket
 
 import nbformat
 import pytest
 from nbformat import v4
 
+import lab
+from lab import expect
 from model_server import Say
-from support import TOOLS, spawn, until
+from support import TOOLS
 
-playwright = pytest.importorskip("playwright.async_api")
-pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
-expect = playwright.expect
-expect.set_options(timeout=60_000)
+pytestmark = lab.needs_chromium
 
 CELLS = {
-    "slow": "await host.slow.read(5, 'slow but sure')",
+    "slow": "await host.slow.read(2, 'slow but sure')",
     "tree": "chapters = [f'chapter {n} ' * 500 for n in range(6)]\nawait rlm.map('Count the words.', chapters, name='reader')",
     "sandbox": "%%sandbox chapters\nimport statistics\nawait host.math.add(a=round(statistics.mean(map(len, inputs['chapters']))))",
     "approve": "host_request_sync('mail.send', {'to': 'ada@example.org'})",
@@ -50,45 +45,14 @@ async def script(asked):
 
 
 @pytest.fixture
-async def lab(guest, server, tmp_path, request):
+async def page(guest, server, tmp_path, theme):
     server.script = script
-    settings = tmp_path / "settings/@jupyterlab/apputils-extension"
-    settings.mkdir(parents=True)
-    (settings / "themes.jupyterlab-settings").write_text(json.dumps({"theme": f"JupyterLab {request.param}"}))
-    (settings / "notification.jupyterlab-settings").write_text(
-        json.dumps({"fetchNews": "false", "checkForUpdates": False})
-    )
-    (tmp_path / "c.toml").write_text(
-        f"model = 'openai-chat:scripted'\nhandlers = [{TOOLS!r}]\nsandbox.grants = ['math.add']"
-    )
     spec = {"name": "hostbridge", "display_name": "Python (hostbridge)", "language": "python"}
     document = v4.new_notebook(cells=list(map(v4.new_code_cell, CELLS.values())), metadata={"kernelspec": spec})
     nbformat.write(document, tmp_path / "demo.ipynb")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    options = f"--no-browser --allow-root --ip=127.0.0.1 --port={port} --IdentityProvider.token=t --LabApp.extension_manager=readonly"
-    env = {
-        "HOSTBRIDGE_CONFIG": f"{tmp_path}/c.toml",
-        "JUPYTERLAB_SETTINGS_DIR": f"{tmp_path}/settings",
-        "JUPYTER_CONFIG_DIR": f"{tmp_path}/j",
-    }
-    process = await spawn("-m", "jupyterlab", *options.split(), cwd=tmp_path, env=env, stdout=None, stderr=None)
-
-    def listening():
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", port)) == 0
-
-    try:
-        await until(listening, 60)
-        async with playwright.async_playwright() as driver:
-            browser = await driver.chromium.launch(executable_path=shutil.which("chromium"), args=["--disable-quic"])
-            page = await browser.new_page(viewport={"width": 1100, "height": 1300})
-            await page.goto(f"http://127.0.0.1:{port}/doc/tree/demo.ipynb?token=t")
-            yield page, request.param.lower()
-            await browser.close()
-    finally:
-        process.terminate()
-        await process.wait()
+    config = f"model = 'openai-chat:scripted'\nhandlers = [{TOOLS!r}]\nsandbox.grants = ['math.add']"
+    async with lab.opened(tmp_path / "demo.ipynb", config, theme) as page:
+        yield page
 
 
 async def hostile_turn(page, server, run):
@@ -125,25 +89,17 @@ async def hostile_turn(page, server, run):
     await expect(output.locator(".hostbridge :is(a, img, svg, iframe, script, style, mjx-container)")).to_have_count(0)
 
 
-@pytest.mark.parametrize(
-    "lab", ["Light", "Dark"] if os.environ.get("HOSTBRIDGE_TEST_SCREENSHOTS") else ["Light"], indirect=True
-)
+@lab.each_theme
 @pytest.mark.slow
-async def test_a_notebook_in_jupyterlab(lab, server):
-    page, theme = lab
+async def test_a_notebook_in_jupyterlab(page, server, theme):
     status = page.locator(".jp-Notebook-ExecutionIndicator")
 
     async def run(name):
-        cell = page.locator(".jp-CodeCell").nth(list(CELLS).index(name))
-        await cell.locator(".cm-content").click()
-        await page.keyboard.press("Control+Enter")
-        return cell.locator(".jp-OutputArea")
+        return await lab.run(page, page.locator(".jp-CodeCell").nth(list(CELLS).index(name)))
 
     async def keep(name):
-        if folder := os.environ.get("HOSTBRIDGE_TEST_SCREENSHOTS"):
-            await page.locator(".jp-NotebookPanel").screenshot(path=f"{folder}/{name}-{theme}.png")
+        await lab.keep(page, f"{name}-{theme}")
 
-    await expect(page.get_by_text("Python (hostbridge) | Idle")).to_be_visible()
     await expect(await run("again")).to_contain_text("(False, 1)")
     errors = []
     page.on("console", lambda message: errors.append(message.text) if message.type == "error" else None)
@@ -181,8 +137,5 @@ async def test_a_notebook_in_jupyterlab(lab, server):
     assert errors == []
 
     await expect(await run("again")).to_contain_text("(True, 1)")
-    await page.locator("jp-button[data-command='notebook:restart-kernel']").click()
-    await page.locator(".jp-Dialog-button.jp-mod-accept").click()
-    await expect(status).not_to_have_attribute("data-status", "idle")
-    await expect(status).to_have_attribute("data-status", "idle")
+    await lab.restart(page)
     await expect(await run("again")).to_contain_text("(False, 1)")
