@@ -39,7 +39,7 @@ from .turns import Turns
 from .variables import Elsewhere, Given, Variables
 
 _SAVED_OF_A_CHILD = MB  # there may be thousands, and few get another message
-_AT_REST = ["context.*", "variables.*"]  # so that code that is still running between turns can spend nothing
+_AT_REST = ["context.*"]  # so that code that is still running between turns can spend nothing
 
 _log = logging.getLogger("hostbridge")
 
