@@ -10,6 +10,7 @@ from ..schemas import parameters, type_text
 from .requests import Client
 
 _DESCRIBE_TIMEOUT_S = 10
+_RENAMED = frozenset(f"{word}_" for word in keyword.kwlist)
 
 
 class _Text(str):
@@ -44,8 +45,9 @@ class Stub:
         return stub
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Coroutine[Any, Any, Any]:
-        payload = {_on_the_wire(key): value for key, value in kwargs.items()}
-        return self._client.host_request(self._name, payload, args=args)
+        if not _RENAMED.isdisjoint(kwargs):
+            kwargs = {_on_the_wire(key): value for key, value in kwargs.items()}
+        return self._client.host_request(self._name, kwargs, args=args)
 
     def __dir__(self) -> list[str]:
         names = ("describe" if name == "host.describe" else name for name in self._types())

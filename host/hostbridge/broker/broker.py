@@ -23,7 +23,8 @@ from hostbridge_protocol.runs import Receipt
 from hostbridge_protocol.text import clip
 
 from ..records.events import CallDispatching, CallSettled, Commit, Events
-from ..util.clock import Clock
+from ..util.clock import Clock, Winder
+from ..util.door import Door
 from ..util.secrets import redact
 from ..util.threads import ThreadLimit
 from .approval import ApprovalRequest, Approvals
@@ -86,6 +87,8 @@ class Broker:
         self._plan = plan
         self._commit = commit
         self._clock = clock
+        self._winder = Winder()
+        self._door: Door | None = None
         self._effects: Effects = "not_started"
         # A delegate cannot renew its budgets by delegating further; a person's Runs each have their own.
         self._lineage: list[Broker] = [self, *(parent._lineage if parent and not parent.caller.is_person else ())]
@@ -133,7 +136,7 @@ class Broker:
         if self._repeats(call_id):
             self._record(Receipt(str(data.get("type"))[:256], call_id, "denied", code="duplicate_call"))
             return
-        call = self.calls[call_id] = _Call(call_id, send, Clock(self._clock))
+        call = self.calls[call_id] = _Call(call_id, send, Clock(self._clock, self._winder))
         try:
             request = envelopes.read_request(data)
             call.receipt.capability = request.type
@@ -145,7 +148,8 @@ class Broker:
             call.receipt.arguments_sha256 = _digest(packed) if named is None or named.digests else None
             entry = self._admit(request.type, named, origin)
             origin = Origin(request.cell, origin.incomplete) if request.cell else origin
-            context = Context(self, self.caller, handlers, origin, call.clock, partial(self._emit, call))
+            self._door = door = self._door or Door()
+            context = Context(self, self.caller, handlers, origin, call.clock, partial(self._emit, call), door)
             context.kernel_pid = send.pid if type(send) is Backlog else None
             arguments = entry.signature.arguments(request.payload, packed, context)
             self._spend(entry)
@@ -156,7 +160,7 @@ class Broker:
             self._fail(call, HostError(describe(error), "invalid_arguments"))
             return
         call.writes, call.size = entry.writes, values.size(packed)
-        loop = asyncio.get_running_loop()
+        loop = door.loop
         call.task = asyncio.Task(self._serve(call, entry, arguments, request.payload, context), loop=loop, **_EAGER)
         if request.timeout is not None and call_id in self.calls:
             call.timer = loop.call_later(request.timeout, self._time_out, call, request.timeout)
@@ -251,7 +255,9 @@ class Broker:
             if entry.timeout_s is not None:
                 call.clock.start(entry.timeout_s, partial(self._time_out, call, entry.timeout_s))
             if entry.is_async:
-                await self._dispatch(call)
+                if type(call.send) is Backlog and call.send.full:
+                    await self._dispatch(call)
+                call.receipt.dispatched = True
                 result = await entry.function(**arguments)
             else:
                 call.waits_for = "a thread, and earlier sync handlers still hold them all"
@@ -268,8 +274,8 @@ class Broker:
             self._fail(call, HostError(f'"{entry.name}" raised {describe(error)}', "handler_error"))
         else:
             if self.calls.get(call.receipt.call_id) is call:
-                call.receipt.outcome, call.receipt.result_sha256 = "ok", _digest(packed) if entry.digests else None
-                self._settle(call, packed, "settled" if call.writes else "not_started")
+                call.receipt.outcome = "ok"
+                self._settle(call, packed, "settled" if call.writes else "not_started", entry.digests)
 
     async def _dispatch(self, call: _Call) -> None:
         """The last step before a handler starts."""
@@ -313,9 +319,11 @@ class Broker:
         reply = envelopes.failure(HostError(clip(redact(str(error)), 20_000), ForeignCode(str(error.code)), effects))
         self._settle(call, values.pack(reply), effects)
 
-    def _settle(self, call: _Call, packed: values.Packed, effects: Effects) -> None:
+    def _settle(self, call: _Call, packed: values.Packed, effects: Effects, digests: bool = False) -> None:
         del self.calls[call.receipt.call_id]
         call.send(call.receipt.call_id, packed)
+        if digests:  # while the caller already has its reply
+            call.receipt.result_sha256 = _digest(packed)
         call.task = None
         call.clock.stop()
         if call.timer:

@@ -28,6 +28,7 @@ class Context:
         origin: Origin,
         clock: Clock,
         send: Callable[[values.Packed], None],
+        door: Door,
     ) -> None:
         self.caller = caller
         self.handlers = handlers  # those of the caller's Plan
@@ -36,7 +37,7 @@ class Context:
         self._broker = broker
         self._origin = origin
         self._send = send
-        self._door = Door()
+        self._door = door
 
     @property
     def agent_id(self) -> str | None:

@@ -18,6 +18,7 @@ from ..util.disks import is_remote
 
 VERSION = 2
 BUSY_S = 30
+_SIZED = {str, bytes}
 _MERGED_ROWS = 50
 _LOG_BYTES, _PAGES_BYTES = 4 << 20, 16 << 10  # between checkpoints; and about what any commit adds
 
@@ -67,8 +68,10 @@ class Database:
     def commit_at_once(self, statements: Sequence[Statement]) -> bool:
         """Commit only if that takes no wait, for a lock or for the disk: a short append to a local write-ahead log."""
         connection = self._connection
-        size = sum(len(item) for _, parameters in statements for item in parameters if type(item) in (str, bytes))
-        if connection is None or self._remote or self._unchecked + size + _PAGES_BYTES > _LOG_BYTES:
+        if connection is None or self._remote:
+            return False
+        size = sum([len(item) for _, parameters in statements for item in parameters if type(item) in _SIZED])
+        if self._unchecked + size + _PAGES_BYTES > _LOG_BYTES:
             return False
         try:
             self._wait(False)

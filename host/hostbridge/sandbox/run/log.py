@@ -57,7 +57,8 @@ class RunLog:
 
     def _settled(self, event: CallSettled) -> None:
         self.receipts.append(event.receipt)
-        self._write("call_settled", **vars(event.receipt))
+        if self._mode != "off":
+            self._write("call_settled", **vars(event.receipt))
         self._on_receipt()
 
     def close(self) -> None:
