@@ -1,7 +1,9 @@
 """An interpreter for other people's agents."""
 
 import asyncio
+import dataclasses
 import datetime
+import enum
 import functools
 import gc
 import os
@@ -71,6 +73,57 @@ def test_state_tools_and_files(runtime, tmp_path):
         py.run("1")
 
 
+class Priority(enum.Enum):
+    LOW = "low"
+
+
+@dataclasses.dataclass
+class Ticket:
+    title: str
+    priority: Priority = Priority.LOW
+
+
+def test_tools_take_and_give_data_as_people_write_them():
+    def names(table: pd.DataFrame, since: datetime.date, city: str = None) -> dict[int, str]:  # noqa: RUF013
+        return dict(enumerate(table.name[table.day >= since]))
+
+    def file(ticket: Ticket, *more):
+        return [ticket, pd.Series(more).sum(), float("nan")]
+
+    with Interpreter({"names": names, "file": file, "odd": object}) as py:
+        py.run("import datetime, pandas as pd; day = datetime.date(2020, 1, 1)")
+        cell = py.run("list(pd.Series([0]).map(names(pd.DataFrame({'name': ['ann'], 'day': [day]}), day, city=None)))")
+        assert cell.report == "['ann']"
+        assert py.run("file({'title': 'a'}, 1, 2)").report == "[{'title': 'a', 'priority': 'low'}, 3, nan]"
+        assert "odd has run, so do not call it again" in py.run("odd()").report
+        assert "names(table: DataFrame, since: date, city: str = None) -> dict[int, str]" in py.describe()
+        assert '"enum":["low"]' in py.describe()
+
+
+@both_runtimes
+def test_the_report_has_what_a_model_needs_whatever_the_cell_does(runtime):
+    with Interpreter(runtime=runtime) as py:
+        assert "ZeroDivisionError" in py.run("kept = 1; print('row\\n' * 2_000_000); 1 / 0").report
+        assert py.run("print('a \\udce9'); print('b')").report in ("a \\udce9\nb", "a \ufffd\nb")
+        assert py.run("raise ValueError('\\udce9')").report.endswith("ValueError: \\udce9")
+        assert "ran on" not in py.run("exit(1); print('ran', 'on')").report
+        assert "needs a model and a budget" in py.run("await rlm.llm('Hi.')").report
+        assert py.run("kept").text == "1"
+
+
+async def test_one_that_is_inherited_through_a_fork_says_so(tmp_path):
+    program = """
+import os, hostbridge
+with hostbridge.Interpreter(runtime="sandbox") as py:
+    if not os.fork():
+        try: py.run("1")
+        except RuntimeError as error: print(error, flush=True)
+        os._exit(0)
+    os.wait()
+"""
+    assert (await printed(program, tmp_path)).endswith("make one in each")
+
+
 def test_a_frame_and_a_chart():
     frame = pd.DataFrame({"a": [1, 2]}, index=["x", "y"])
     with Interpreter() as py:
@@ -119,7 +172,7 @@ def test_the_description_has_the_tools_and_files_and_folders(tmp_path):
         text = py.describe()
         assert py.run("import os; find('a'), os.listdir('data')").text == "(['a', 'a', 'a'], ['a.csv'])"
     expected = [
-        "find(key: str, times: int = 3) -> list[str]\n    Finds a key.",
+        "find(key: str, *, times: int = 3) -> list[str]\n    Finds a key.",
         "begins with: data/a.csv\n",
         f"read: {tmp_path}/data",
         "pandas",
@@ -132,7 +185,7 @@ def test_the_description_has_the_tools_and_files_and_folders(tmp_path):
     [
         ({"tools": [lambda: 1]}, "pass tools="),
         ({"tools": lookup}, "must be a list"),
-        ({"tools": {"many": lambda *args: 1}}, "cannot use the signature of the tool many"),
+        ({"runtime": "sandbox", "agents": {"read": ["."]}}, "only a confined kernel can be given folders"),
         ({"files": ["absent.csv"]}, "no such file"),
         ({"files": {"big": bytes(2 << 20)}, "agents": {"scratch_mb": 1}}, "raise agents.scratch_mb"),
         ({"timeout": 3}, "timeout: no such setting"),

@@ -46,10 +46,15 @@ async def test_cells_keep_their_state_and_become_a_notebook_that_runs(tmp_path):
         failed, text = await python(connected, "half = 1; df.absent")
         assert failed
         assert "AttributeError" in text
-        assert "Your variables are kept" in (await python(connected, "while True: pass", timeout=0.2))[1]
+        assert "Your variables are kept" in (await python(connected, "zero = 0\nwhile True: pass", timeout=0.2))[1]
         _, image = (await connected.call_tool("python", {"code": "df.plot();"})).content
         assert (image.mime_type, base64.b64decode(image.data)[:4]) == ("image/png", b"\x89PNG")
-        assert await python(connected, "await host.math.add(a=int(df.n.sum()), b=half)") == (False, "4")
+        assert await python(connected, "await host.math.add(a=int(df.n.sum()), b=half + zero)") == (False, "4")
+        assert (await python(connected, f"open('{data}/new.txt', 'w')"))[0]
+        assert await python(connected, "password='not-a-secret'; f'?token={password}'") == (
+            False,
+            "'?token=not-a-secret'",
+        )
         await connected.call_tool("reset", {})
         assert await python(connected, "'df' in globals()") == (False, "False")
 
@@ -64,7 +69,8 @@ async def test_cells_keep_their_state_and_become_a_notebook_that_runs(tmp_path):
     nbformat.validate(nbformat.read(notebook, 4))
     code, out, err = await cli("run", notebook, "--config", config)
     assert code == 0, out + err
-    assert out.split()[-2:] == ["4", "False"]
+    assert out.split()[-3:] == ["4", "'?token=not-a-secret'", "False"]
+    assert not (data / "new.txt").exists()
 
 
 async def test_with_a_budget_cells_fan_out_and_a_cancelled_batch_is_not_paid_for_twice(server, tmp_path):

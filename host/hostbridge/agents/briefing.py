@@ -74,11 +74,10 @@ class Briefings(NamedTuple):
     async def of_an_interpreter(
         self, spec: AgentSpec, plan: Plan, tools: Mapping[str, dict[str, Any]], files: list[str]
     ) -> str:
-        """`tools` are as `host.describe` gives them, with their `type`."""
+        """`tools` holds the `Tool.facts` of each."""
         others = plan.narrow(plan.handlers.keys() - {entry["type"] for entry in tools.values()})
-        shown = [{**entry, "signature": signature_text(name, entry)} for name, entry in tools.items()]
         about = await self._facts(spec, 0, others, False) | {"lasting": True, "sub_model": False}
-        return re.sub(r"\n{3,}", "\n\n", self.prompts.render("interpreter", tools=shown, files=files, **about))
+        return re.sub(r"\n{3,}", "\n\n", self.prompts.render("interpreter", tools=tools.values(), files=files, **about))
 
     def message(
         self, prompt: str, variables: Mapping[str, ContextRef | str], output_schema: Any, cells: str = ""

@@ -55,7 +55,7 @@ class Execution:
             try:
                 cell = await asyncio.shield(running)
             except asyncio.CancelledError:
-                output = screen(await despite_cancellation(self._interrupted(running)), self._limits.max_output_chars)
+                output = screen(await despite_cancellation(interrupted(runner, running)), self._limits.max_output_chars)
                 text = self._prompts.notice("stopped_cell", output=output)
                 transcript.add(Message("tool", text, call_id=call.id, fenced=fenced, ran=True))
                 transcript.leave_unrun(self._prompts.notice("not_run"))
@@ -75,8 +75,9 @@ class Execution:
         facts = {"names": names, "undone": len(undone), "children": children}
         return self._prompts.notice("lost", cause=cause, **facts, **recovered._asdict())
 
-    async def _interrupted(self, running: asyncio.Task[Cell]) -> Cell:
-        while not running.done():  # it may not have begun yet
-            await self._runner.interrupt()
-            await asyncio.wait([running], timeout=_INTERRUPT_EVERY_S)
-        return Cell() if running.cancelled() or running.exception() else running.result()
+
+async def interrupted(runner: CellRunner, running: asyncio.Task[Cell]) -> Cell:
+    while not running.done():  # it may not have begun yet
+        await runner.interrupt()
+        await asyncio.wait([running], timeout=_INTERRUPT_EVERY_S)
+    return Cell("interrupted") if running.cancelled() or running.exception() else running.result()

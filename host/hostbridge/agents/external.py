@@ -11,11 +11,12 @@ from hostbridge_protocol.text import one_line
 from ..broker.broker import Broker
 from ..config import AgentsConfig
 from ..records.agents import ContextRef
-from ..records.cells import Cell
+from ..records.cells import Cell, ImageBytes
 from ..runtimes.runner import CellRunner
 from ..store.contexts import Contexts
 from ..util.tasks import despite_cancellation
 from .agent import Agent
+from .execution import interrupted
 from .keeping import Keeper
 from .lives import end_its_work
 from .screen import pictures, screen
@@ -30,8 +31,9 @@ class ExternalAgent:
         self, agent: Agent, broker: Broker, runner: CellRunner, keeper: Keeper, stored: Contexts, limits: AgentsConfig
     ) -> None:
         self.broker = broker
-        self.tools: dict[str, dict[str, Any]] = {}  # by name: as `host.describe` gives each, with its `type`
+        self.tools: dict[str, dict[str, Any]] = {}  # the `Tool.facts` of each
         self.files: dict[str, str] = {}  # the handles of those that every runtime begins with
+        self.stopped: Cell | None = None
         self._agent = agent
         self._runner = runner
         self._keeper = keeper
@@ -54,8 +56,9 @@ class ExternalAgent:
             self._furnished = True
 
     async def run(self, code: str, variables: Mapping[str, Any], timeout_s: float | None) -> Cell:
-        """Cancelling this interrupts the cell."""
-        runner, self._answers, timeout_s = self._runner, [], timeout_s or self._timeout_s
+        """Cancelling this interrupts the cell, and `stopped` then has it."""
+        runner, timeout_s = self._runner, timeout_s or self._timeout_s
+        self._answers, self.stopped = [], None
         if self._furnished and not runner.alive:
             cell = Cell(lost_state=True)
             cell.fail("died", "RuntimeLost", "this cell was not run: the runtime and its variables were gone before it")
@@ -64,16 +67,17 @@ class ExternalAgent:
             if variables:
                 copies = {name: await self.put(name, value) for name, value in variables.items()}
                 await self._keeper.give(self._agent, runner, copies)
+            running = asyncio.create_task(runner.execute(code, timeout_s))
             try:
-                cell = await runner.execute(code, timeout_s)
+                cell = await asyncio.shield(running)
             except asyncio.CancelledError:
-                await despite_cancellation(runner.interrupt())
+                self.stopped = await despite_cancellation(interrupted(runner, running))
                 raise
         if cell.lost_state:
             await self.reset()
         if self._answers:
             cell.finished, cell.answer = True, await contexts.received(self._contexts.request, self._answers[0])
-        cell.images, cell.report = [image.data for image in pictures(cell)], self._report(cell, timeout_s)
+        cell.images, cell.report = [ImageBytes(image.data) for image in pictures(cell)], self._report(cell, timeout_s)
         return cell
 
     async def finish(self, value: Any) -> None:
@@ -123,14 +127,16 @@ class ExternalAgent:
             )
         if cell.lost_state:
             lines.append("[The next cell gets a new runtime, without your variables and the files that you made.]")
+        if cell.error and cell.error.message.startswith('"rlm.') and "rlm.llm" not in self.broker.plan.handlers:
+            lines.append("[`rlm` needs a model and a budget in tokens or dollars, which only your user can set.]")
         if cell.files:
             lines.append(f"[Files made or changed: {one_line(', '.join(cell.files), 1000)}]")
         return "\n".join(filter(None, lines)) or "(nothing was printed)"
 
     async def _check(self) -> None:
         if self._furnished and not self._runner.alive:
-            await self.reset()
-            raise HostError("the runtime has ended, and its variables and files are gone", "worker_lost")
+            # It is the next cell that replaces it, so that the model hears of it.
+            raise HostError("the runtime has ended with its variables and files; `reset` or run a cell", "worker_lost")
         await self.ready()
 
     async def _operate(self, operation: str, **arguments: Any) -> Any:

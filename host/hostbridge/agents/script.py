@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from hostbridge_protocol.views.agents import output_text, picture
 
+from ..records.cells import Cell
 from ..records.rows import CellRow
 from .code import parse
 
@@ -59,6 +60,16 @@ def as_one_cell(cells: Sequence[CellRow], wanted: Collection[int], given: Mappin
     return "\n".join(lines)
 
 
+def until_it_stopped(code: str, cell: Cell) -> str:
+    """The cell's statements that ran to their end, with the rest as comments."""
+    tree, stop = parse(code), _failing_line(cell)
+    ends = [node.end_lineno or 0 for node in tree.body] if tree else []
+    last = max((end for end in ends if end < stop), default=0)
+    lines = re.split(r"\r\n|\r|\n", code)
+    why = cell.error.type if cell.status == "error" and cell.error else cell.status
+    return "\n".join([*lines[:last], f"# It stopped here ({why}):", *(f"# {line}" for line in lines[last:])])
+
+
 def _reached(names: set[str], functions: Mapping[str, _Statement]) -> Iterator[_Statement]:
     seen = list(names & functions.keys())
     for name in seen:
@@ -106,7 +117,7 @@ def _statements(cell: CellRow, is_wanted: bool, is_last: bool, aliases: Aliases)
             yield _Statement(cell.number, text, set(), set(), set())
 
 
-def _failing_line(cell: CellRow) -> float:
+def _failing_line(cell: CellRow | Cell) -> float:
     if cell.status == "ok":
         return float("inf")
     errors = "\n".join(output_text(output) for output in cell.outputs if output["output_type"] == "error")

@@ -17,8 +17,8 @@ from hostbridge_protocol.errors import HostError
 from hostbridge_protocol.runs import RuntimeName
 
 from ..agents.external import ExternalAgent
+from ..agents.tools import Tools, named
 from ..broker.approval import ApprovalRequest, Approver
-from ..broker.tools import Tools, as_handlers
 from ..config import sources
 from ..records.cells import Cell
 from ..records.usage import Usage
@@ -49,13 +49,15 @@ class _Core:
     ) -> None:
         layers = [settings, {"agents": {"runtime": runtime}} if runtime else {}]
         self._loaded = sources.load(Path(config) if config else None, layers)
-        self._tools = as_handlers(tools, self._call)
+        self._tools = named(tools, self._call)
         self._files = files
         self._approver = approver
         self._place: Place | None = None
         self._opening: asyncio.Task[Interpreting] | None = None
         self._uses: set[asyncio.Task[Any]] = set()
         self._closed = False
+        self._pid = os.getpid()
+        self._opens_folders = bool({"read", "write", "network"} & set(settings.get("agents") or ()))
 
     @property
     def usage(self) -> Usage:
@@ -63,6 +65,10 @@ class _Core:
         return opened.host.ledger.usage if opened else Usage()
 
     def check_caller(self) -> None:
+        if self._opening is None:
+            self._pid = os.getpid()
+        if self._pid != os.getpid():
+            raise RuntimeError("an interpreter that has started belongs to one process; make one in each")
         if self in _serving.get():
             raise RuntimeError("a tool cannot use the interpreter whose cell is waiting for it; use a second one")
 
@@ -116,7 +122,7 @@ class _Core:
         async def start() -> Interpreting:
             grants = self._loaded.config.agents.grants
             interpreting = Interpreting(self._loaded, self._tools, self._approver and self._approve, grants)
-            await interpreting.open(self._files)
+            await interpreting.open(self._files, self._opens_folders)
             return interpreting
 
         if self._closed:

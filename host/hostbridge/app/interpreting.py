@@ -5,7 +5,7 @@ import contextlib
 import importlib.util
 import os
 import weakref
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -13,12 +13,12 @@ from typing import Any
 from hostbridge_protocol.data import folders
 
 from ..agents.external import ExternalAgent
+from ..agents.tools import Tool
 from ..broker.approval import Approver
-from ..broker.handler import Handler
 from ..broker.plan import granted
 from ..config import MB, Config, ConfigError
 from ..config.sources import Loaded
-from ..processes import recipes
+from ..processes import confinement, recipes
 from ..processes.template import ForkTemplate
 from ..records.agents import AgentSpec
 from ..util.threads import in_thread
@@ -35,20 +35,21 @@ _templates = weakref.WeakKeyDictionary()
 
 
 class Interpreting:
-    def __init__(
-        self, loaded: Loaded, tools: Mapping[str, Handler], approver: Approver | None, grants: Iterable[str]
-    ) -> None:
+    def __init__(self, loaded: Loaded, tools: Sequence[Tool], approver: Approver | None, grants: Iterable[str]) -> None:
         config = loaded.config
         # Code that nobody has read may spend only what somebody has said that it may.
         self.may_spend = config.budget.usd is not None or config.budget.tokens is not None
-        self.host = host = Host(loaded, tools.values(), approver, template=_template(config), record=self.may_spend)
+        handlers = [tool.handler(lambda: self.host.contexts) for tool in tools]
+        self.host: Host
+        self.host = host = Host(loaded, handlers, approver, template=_template(config), record=self.may_spend)
         self.may_spend &= host.catalog.default is not None
         self._tools = tools
-        self._grants = [*grants, *(entry.name for entry in tools.values())]
+        self._grants = [*grants, *(entry.name for entry in handlers)]
         self._turn = asyncio.Lock()
         self._exits = contextlib.AsyncExitStack()
 
-    async def open(self, files: Files = ()) -> None:
+    async def open(self, files: Files = (), needs_a_kernel: bool = False) -> None:
+        """`needs_a_kernel` says that its caller has asked for folders or the network."""
         host = self.host
         try:
             await self._exits.enter_async_context(host)
@@ -57,6 +58,10 @@ class Interpreting:
                 model=host.catalog.for_callee(None, None) if self.may_spend else "",
                 runtime=host.admission.runtimes.admit(None),
             )
+            if needs_a_kernel and self._spec.runtime == "sandbox":
+                why = confinement.why_not() or 'the runtime is "sandbox"'
+                how = "copy files in with `files` or `--file`, and out with `read`"
+                raise ConfigError(f"only a confined kernel can be given folders or the network, and {why}; {how}")
             agent = host.tree.create(self._spec, None, "interpreter")
             self.agent: ExternalAgent = ExternalAgent(
                 agent,
@@ -66,11 +71,13 @@ class Interpreting:
                 host.config.agents,
             )
             self._exits.push_async_callback(self.agent.close)
-            self.agent.tools = {name: {**entry.describe(), "type": entry.name} for name, entry in self._tools.items()}
+            self.agent.tools = {tool.name: tool.facts() for tool in self._tools}
             limit_mb = (
                 host.config.agents.scratch_mb if self._spec.runtime == "kernel" else host.config.sandbox.files.max_mb
             )
-            for name, source in (await in_thread(partial(_listed, files, limit_mb)) if files else {}).items():
+            listed = await in_thread(partial(_listed, files, limit_mb)) if files else {}
+            self.sources = {name: source.absolute() for name, source in listed.items() if isinstance(source, Path)}
+            for name, source in listed.items():
                 data = source if isinstance(source, bytes) else await in_thread(source.read_bytes)
                 self.agent.files[name] = (await self.agent.put(name, data)).handle
             if self.may_spend:

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import sys
 from typing import Annotated, Any
 
 from mcp.server.mcpserver import MCPServer
@@ -15,7 +16,6 @@ from hostbridge_protocol.views.markup import usage_text
 
 from ..agents.screen import pictures
 from ..broker.plan import granted
-from ..records.cells import Cell
 from ..reports.journal import Journal
 from ..util.secrets import redact
 from ..util.tasks import Tasks
@@ -36,14 +36,16 @@ async def serve(interpreting: Interpreting, journal: Journal | None) -> None:
         spent = host.ledger.usage
         try:
             async with interpreting.using() as agent:
-                cell = Cell("interrupted")
                 try:
                     cell = await agent.run(code, {}, timeout)
                 finally:
-                    if journal:
-                        journal.add(code, cell)
+                    sys.stdout.flush()  # a handler's prints go to stderr only for as long as the server runs
+                    if journal and agent.stopped:
+                        journal.add(code, agent.stopped)
+                if journal:
+                    journal.add(code, cell)
         except HostError as error:
-            return CallToolResult(content=[_text(str(error))], is_error=True)
+            return CallToolResult(content=[_text(redact(str(error)))], is_error=True)
         notes = [f"[Model calls so far: {usage_text(host.ledger.usage.to_dict())}]"] * (host.ledger.usage != spent)
         notes += [f"[{journal.problem}]"] if journal and journal.problem else []
         images = [
@@ -74,6 +76,7 @@ async def serve(interpreting: Interpreting, journal: Journal | None) -> None:
         requirements: list[str] | None = None,
     ) -> CallToolResult:
         response = await sandbox.run(code, inputs=inputs, output_schema=output_schema, requirements=requirements)
+        sys.stdout.flush()
         text = values.printable(response.to_dict(), 2)
         return CallToolResult(
             content=[_text(text)], structured_content=json.loads(text), is_error=response.status != "ok"
@@ -91,4 +94,4 @@ async def serve(interpreting: Interpreting, journal: Journal | None) -> None:
 
 
 def _text(text: str) -> TextContent:
-    return TextContent(type="text", text=without_surrogates(redact(text)))
+    return TextContent(type="text", text=without_surrogates(text))

@@ -42,10 +42,11 @@ def mcp(
         async with contextlib.AsyncExitStack() as exits:
             exits.push_async_callback(close_templates)
             with contextlib.redirect_stdout(sys.stderr):  # a handler's file may print
-                loaded, journal = sources.load(config, [settings]), Journal(notebook) if notebook else None
-                interpreting = Interpreting(loaded, {}, None, loaded.config.sandbox.grants)
-                await interpreting.open(files)
+                loaded = sources.load(config, [settings])
+                interpreting = Interpreting(loaded, [], None, loaded.config.sandbox.grants)
+                await interpreting.open(files, needs_a_kernel=bool(agents["read"] or agents["write"]))
             exits.push_async_callback(interpreting.close)
+            journal = Journal(notebook, interpreting.sources, loaded.files) if notebook else None
             if model and not interpreting.may_spend:
                 raise click.UsageError("--model needs a budget, such as --set budget.usd=2")
             await serve(interpreting, journal)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from hostbridge_protocol.keeping import MOST_CHANGED
+from hostbridge_protocol.pictures import media_type
 from hostbridge_protocol.text import MAX_STREAM_CHARS, HeadAndTail, clip, plain
 from hostbridge_protocol.views.agents import output_text
 
@@ -12,6 +13,12 @@ _OUTPUT_OVERHEAD = 1024  # what even an empty output takes in memory
 
 CellStatus = Literal["ok", "error", "timeout", "interrupted", "died"]
 Output = dict[str, Any]
+
+
+class ImageBytes(bytes):
+    @property
+    def media_type(self) -> str | None:
+        return media_type(self)
 
 
 @dataclass
@@ -31,7 +38,7 @@ class Cell:
     lost_state: bool = False
     files: list[str] = field(default_factory=list)  # of a confined runtime's working folder: made or changed by it
     # The rest is for an interpreter's cells.
-    images: list[bytes] = field(default_factory=list, repr=False)
+    images: list[ImageBytes] = field(default_factory=list, repr=False)
     report: str = field(default="", repr=False)  # all that a model should be told of it
     finished: bool = False  # it ended in `finish(answer)`
     answer: Any = None

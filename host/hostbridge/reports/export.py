@@ -68,14 +68,14 @@ def _cells(history: History, session_id: str, agent: AgentRow) -> list[Any]:
         if message.role == "tool":
             cells += itertools.islice(recorded, message.ran)
         elif message.text and not (message.fenced and message.calls):
-            cells.append(quotation(message.role.capitalize(), message.text))
+            cells.append(_quotation(message.role.capitalize(), message.text))
     cells += recorded
     if agent.spec and (outcome := answers.view(history, session_id, agent, 0)["outcome"]):
-        cells.append(quotation("Answer" if agent.status == "completed" else "Error", outcome))
+        cells.append(_quotation("Answer" if agent.status == "completed" else "Error", outcome))
     return cells
 
 
-def quotation(heading: str, text: str) -> Any:
+def _quotation(heading: str, text: str) -> Any:
     """In a fence longer than any inside it, so that a model's Markdown and HTML stay text."""
     fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", text)))
     return v4.new_markdown_cell(f"**{heading}**\n\n{fence}text\n{text}\n{fence}")

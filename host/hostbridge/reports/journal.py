@@ -3,26 +3,42 @@
 import contextlib
 import json
 import os
+import shlex
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import nbformat
 from nbformat import v4
 
+from ..agents.script import until_it_stopped
 from ..config import ConfigError
 from ..records.cells import Cell
 from ..store.blobs import each_text
 from ..util.files import PRIVATE, write_whole
-from ..util.secrets import redact
-from .export import KERNELSPEC, harmless, quotation
+from ..util.secrets import redact_known
+from .export import KERNELSPEC, harmless
 
 _HEADING = "An agent wrote these cells in a confined interpreter. Here they run unconfined, so read them first."
+_NEW_RUNTIME = """%reset -f
+import os, shutil, tempfile
+
+# A new working folder, with copies of the files.
+os.chdir(tempfile.mkdtemp())
+for name, source in {sources!r}.items():
+    os.makedirs(os.path.dirname(name) or ".", exist_ok=True)
+    shutil.copyfile(source, name)"""
+# Without the confinement or its limits these might not fail, and do what was refused.
+_REFUSALS = ("PermissionError", "OSError", "HostError", "MemoryError", "ConnectionError", "URLError", "gaierror")
 
 
 class Journal:
     """It adds to the file as that is on disk, so an earlier day's work and a person's edits stay."""
 
-    def __init__(self, file: Path) -> None:
+    def __init__(self, file: Path, sources: Mapping[str, Path], config_files: Sequence[Path]) -> None:
+        self._beginning = _NEW_RUNTIME.format(sources={name: str(path) for name, path in sources.items()})
+        command = shlex.join(["hostbridge", "run", file.name, *(f"--config={one}" for one in config_files[:1])])
+        self._heading = f"{_HEADING}\n\n    {command}"
         self.problem: str | None = None  # why the file lacks the last cells
         self._file = file
         self._stamps: tuple[int, int] | None = None  # of the file as it was last read or written
@@ -30,7 +46,7 @@ class Journal:
         self._rest: dict[str, Any] = {}
         self._unwritten: list[Any] = []
         self._read()
-        self._must_reset = len(self._cells) > 1
+        self._must_reset = True
         if not os.access(file.absolute().parent, os.W_OK):
             raise ConfigError(f"cannot write the notebook {file}: its folder is missing or read-only")
 
@@ -39,13 +55,13 @@ class Journal:
 
     def add(self, code: str, cell: Cell) -> None:
         if self._must_reset:
-            self._unwritten.append(v4.new_code_cell("%reset -f"))
-        if cell.status in ("ok", "error"):
-            outputs = nbformat.from_dict(each_text(list(map(harmless, cell.outputs)), redact))
-            may_fail = {"tags": ["raises-exception"]} if cell.status == "error" or cell.finished else {}
-            self._unwritten.append(v4.new_code_cell(redact(code), outputs=outputs, metadata=may_fail))
-        else:  # it might never end, or end the kernel
-            self._unwritten.append(quotation(f"A cell that did not end ({cell.status})", redact(code)))
+            self._unwritten.append(v4.new_code_cell(self._beginning))
+        refused = cell.error is not None and cell.error.type in _REFUSALS
+        is_whole = cell.status == "ok" or (cell.status == "error" and not refused)
+        outputs = nbformat.from_dict(each_text(list(map(harmless, cell.outputs)), redact_known))
+        may_fail = {"tags": ["raises-exception"]} if (is_whole and cell.error) or cell.finished else {}
+        code = redact_known(code if is_whole else until_it_stopped(code, cell))
+        self._unwritten.append(v4.new_code_cell(code, outputs=outputs, metadata=may_fail))
         self._must_reset = cell.lost_state
         try:
             if self._stamps is None or self._stamps != self._stat():
@@ -64,7 +80,7 @@ class Journal:
         return None
 
     def _read(self) -> None:
-        document = v4.new_notebook(cells=[v4.new_markdown_cell(_HEADING)], metadata={"kernelspec": KERNELSPEC})
+        document = v4.new_notebook(cells=[v4.new_markdown_cell(self._heading)], metadata={"kernelspec": KERNELSPEC})
         try:
             if self._stat() and (text := self._file.read_text("utf-8-sig")).strip():
                 document = v4.upgrade(nbformat.reads(text, 4))

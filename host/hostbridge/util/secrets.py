@@ -46,6 +46,12 @@ def also_in(variables: Iterable[str]) -> None:
     _named_keys.update(variables)
 
 
+def redact_known(text: str) -> str:
+    """Only the values that this process knows to be secret: for code, which a pattern could break."""
+    named = (os.environ.get(name, "") for name in _named_keys)
+    return redact(text, [*_in_environment(tuple(os.environ.items())), *named], keys=False)
+
+
 def redact(text: str, also: Iterable[str] = (), keys: bool = True) -> str:
     """Without `keys`, only the values in `also` go: for results, where a URL's password may be the very answer."""
     known = {*also, *(_in_environment(tuple(os.environ.items())) if keys else ())}
