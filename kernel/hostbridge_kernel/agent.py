@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 import threading
 from typing import Any
 
@@ -19,7 +20,8 @@ def adapt(shell: Any, api: CellApi) -> None:
             result.error_in_exec = None
         api.restore_names(shell.user_ns, result.info.raw_cell if result else "")
 
-    shell.user_ns["context"] = None
+    # IPython's own `exit` lets the cell run on, and ends the kernel some time after it.
+    shell.user_ns.update(context=None, exit=sys.exit, quit=sys.exit)
     _serve_operations(shell, Variables(api, shell.user_ns))
     shell.events.register("post_run_cell", after_cell)
     shell.set_custom_exc((BaseException,), _show_own_frames)

@@ -10,7 +10,7 @@ from typing import Any
 from ipykernel.iostream import OutStream
 from jupyter_client.session import Session
 
-from hostbridge_protocol.text import MAX_STREAM_CHARS, HeadAndTail, clip
+from hostbridge_protocol.text import MAX_STREAM_CHARS, HeadAndTail, clip, without_surrogates
 
 _LARGEST_DISPLAY = 64 << 20  # the host keeps no more of a whole cell's
 _DISPLAYS = ("display_data", "update_display_data", "execute_result")
@@ -35,7 +35,7 @@ class CappedStream(OutStream):
             os.write(1 if self.name == "stdout" else 2, string.encode(errors="replace"))
             return len(string)
         with self._keeping:
-            head = self._keeper.feed(string)
+            head = self._keeper.feed(without_surrogates(string))
         if head:
             super().write(head)
         return len(string)
@@ -67,16 +67,21 @@ class CappedSession(Session):
             if kind in _DISPLAYS:
                 msg = {**msg, "content": {**content, "data": _short_display(content.get("data", {}))}}
             elif kind in ("error", "execute_reply") and "evalue" in content:
-                traceback = [clip(part, _MAX_ERROR_CHARS) for part in content.get("traceback") or ()]
-                shorter = {"evalue": clip(content["evalue"], _MAX_ERROR_CHARS), "traceback": traceback}
+                traceback = [_short(part, _MAX_ERROR_CHARS) for part in content.get("traceback") or ()]
+                shorter = {"evalue": _short(content["evalue"], _MAX_ERROR_CHARS), "traceback": traceback}
                 msg = {**msg, "content": content | shorter}
         return super().serialize(msg, ident)
+
+
+def _short(text: str, limit: int) -> str:
+    """And fit to encode."""
+    return without_surrogates(clip(text, limit))
 
 
 def _short_display(data: dict[str, Any]) -> dict[str, Any]:
     """Plain text keeps its head and tail. Other formats are of no use in part, so they go whole."""
     if isinstance(text := data.get("text/plain"), str):
-        data = {**data, "text/plain": clip(text, MAX_STREAM_CHARS)}
+        data = {**data, "text/plain": _short(text, MAX_STREAM_CHARS)}
     size = sum(len(value) for value in data.values() if isinstance(value, str | bytes))
     if size > _LARGEST_DISPLAY:
         return {"text/plain": f"{data.get('text/plain', '')}\n[... an output of {size:,} bytes cut ...]".lstrip()}

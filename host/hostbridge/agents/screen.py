@@ -22,7 +22,11 @@ _OVERWRITTEN = re.compile(r"^[^\n]*\r(?=[^\r\n])", re.MULTILINE)
 
 def screen(cell: Cell, limit: int) -> str:
     text = ""
-    for output in cell.outputs:
+    outputs = cell.outputs
+    if sum(len(output.get("text", "")) for output in outputs) > limit:
+        # The end of a long stream comes after the value or the error, which must not be cut away with its middle.
+        outputs = sorted(outputs, key=lambda output: output["output_type"] in ("execute_result", "error"))
+    for output in outputs:
         is_stream = output["output_type"] == "stream"
         text += _text(output) if is_stream else "\n" * (text[-1:] not in "\n") + _text(output) + "\n"
     if "\r" in text:

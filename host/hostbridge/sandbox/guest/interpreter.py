@@ -16,7 +16,7 @@ from hostbridge_protocol.client import CellApi, Finished
 from hostbridge_protocol.client.requests import Transport
 from hostbridge_protocol.errors import HostError
 from hostbridge_protocol.keeping.variables import Variables
-from hostbridge_protocol.text import clip
+from hostbridge_protocol.text import clip, without_surrogates
 
 from . import displays, results
 from .statements import StatementBuffer
@@ -159,6 +159,10 @@ def _report(error: BaseException) -> dict[str, str]:
     return {
         "code": error.code if isinstance(error, HostError) else "exception",
         "type": type(error).__name__,
-        "message": clip(str(error) if isinstance(error, SyntaxError) else str(summary), _MAX_ERROR_CHARS),
-        "traceback": clip("".join(summary.format()), _MAX_ERROR_CHARS),
+        "message": _short(str(error) if isinstance(error, SyntaxError) else str(summary)),
+        "traceback": _short("".join(summary.format())),
     }
+
+
+def _short(text: str) -> str:
+    return without_surrogates(clip(text, _MAX_ERROR_CHARS))

@@ -2,7 +2,7 @@
 
 import sys
 
-from hostbridge_protocol import packets, values
+from hostbridge_protocol import answers, packets, values
 from hostbridge_protocol.text import clip
 
 _MOST_CHARS = 20_000
@@ -10,7 +10,7 @@ _MOST_CHARS = 20_000
 
 def send_or_print(value: object, most_bytes: int) -> values.Packed:
     try:
-        packed = values.pack({"result": value})
+        packed = values.pack({"result": value}, answers.plain_value)
         if len(packets.encode(packets.RETURNED, 0, *packed)) <= most_bytes:
             return packed
         why = "it is larger than sandbox.max_result_mb"
