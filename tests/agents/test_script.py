@@ -17,7 +17,7 @@ def cell(code, outputs=(), fails_at=None):
 def kept(earlier, last, given=None):
     cells = [cell(one) if isinstance(one, str) else one for one in (*earlier, *last)]
     rows = [CellRow("a", n, None, code, status, 0, 0, outputs) for n, (code, status, outputs) in enumerate(cells, 1)]
-    return as_one_cell(rows, {row.number for row in rows[len(earlier) :] if row.status == "ok"}, given or {})
+    return as_one_cell(rows, {row.number for row in rows[len(earlier) :] if row.status == "ok"}, given or [])
 
 
 @pytest.mark.parametrize(
@@ -33,6 +33,7 @@ def kept(earlier, last, given=None):
         (["n = 0", "for i in (1, 2):\n    n += i"], ["n"], "n = 0\nfor i in (1, 2):\n    n += i\nn"),
         (["def f():\n    return k", "k = 3"], ["f()"], "def f():\n    return k\nk = 3\nf()"),
         (["s = []\ndef f():\n    s.append(1)", "f()"], ["s"], "s = []\ndef f():\n    s.append(1)\nf()\ns"),
+        (["limit = 1"], ["df.query('a > @limit')"], "limit = 1\ndf.query('a > @limit')"),
         (["import os.path"], ["os.path.sep"], "import os.path\nos.path.sep"),
         (["a = 1; b = 2"], ["b"], "b = 2\nb"),
         ([], [cell("import math\nx = 1\nboom\nx = 2", fails_at=3), "math.e + x"], "import math\nx = 1\nmath.e + x"),
@@ -52,10 +53,32 @@ def test_a_turn_comes_with_just_what_it_needs(earlier, last, expected):
     assert kept(earlier, last) == expected
 
 
-def test_a_change_to_the_copy_of_a_variable_is_kept_and_pointed_out():
-    warning = "# The agent had a copy. Here this changes your own df."
-    assert kept(["df.dropna(inplace=True)"], ["len(df)"], {"df": 0}) == f"{warning}\ndf.dropna(inplace=True)\nlen(df)"
+HELPER = "def clean(d):\n    d['mass'] = d['mass'] / 1000\n    return d"
+SHOW = "seen = df['mass']"
 
 
-def test_a_change_to_a_copy_that_was_since_replaced_is_left_out():
-    assert kept(["df = df.head()"], ["len(df)"], {"df": 1}) == "len(df)"
+@pytest.mark.parametrize(
+    ("earlier", "last", "given", "expected"),
+    [
+        (["df['mass'] /= 1000"], [SHOW], [0], 6.0),
+        ([HELPER, "out = clean(df)"], [SHOW], [0], 6.0),
+        ([HELPER, "print(clean(df))"], [SHOW], [0], 6.0),
+        (["tables = [df]", "for d in tables:\n    d['mass'] /= 1000"], [SHOW], [0], 6.0),
+        ([cell("for c in ['mass', 'nope']:\n    df[c] /= 1000", fails_at=2)], [SHOW], [0], 6.0),
+        ([cell("df = {'mass': 1}; df['nope']", fails_at=1)], [SHOW], [0], 1),
+        (["df = {'mass': 1}; n = df['mass']"], ["seen = df['mass'] - n"], [0, 1], 5999),
+        (["df = {'mass': 1}"], [SHOW], [0, 1], 6000),
+        (
+            ["def half(df):\n    return df['mass'] / 2", "df['mass'] -= 2"],
+            ["seen = f\"{df['mass']} {half(df=df)}\""],
+            [0],
+            "5998 2999.0",
+        ),
+        (["import random\nrng = random.Random(1)", "print(rng.randint(1, 99))"], ["seen = rng.randint(1, 99)"], [], 73),
+    ],
+)
+def test_it_gives_what_the_agent_got_however_often_it_is_run(earlier, last, given, expected):
+    code, variables = kept(earlier, last, [("df", after) for after in given]), {"df": {"mass": 6000}}
+    for _ in range(2):
+        exec(code, variables)
+        assert (variables["seen"], variables["df"]) == (expected, {"mass": 6000}), code

@@ -2,7 +2,8 @@
 
 import ast
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import textwrap
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from hostbridge_protocol.views.agents import output_text, picture
@@ -10,54 +11,85 @@ from hostbridge_protocol.views.agents import output_text, picture
 from ..records.cells import Cell
 from ..records.rows import CellRow
 from .code import parse
+from .effects import Effects, Reader, called
 
-_SHOWING = {"print", "display", "finish", "pprint", "len", "repr", "type"}
-_PLOTTING = {"plt", "sns", "pyplot"}
-_ONLY_LOOKS = re.compile(
-    r"head|tail|sample|describe|info|value_counts|n?unique|isna|isnull|count|sum|mean|median|std|min|max|corr"
-    r"|keys|values|items|get|plot|hist|boxplot|bar|barh|scatter|line|pie|show|savefig|to_string"
-)
-_SHOW_FIGURE = "import matplotlib.pyplot as plt\nplt.show()"
-
-Aliases = dict[str, set[str]]
+_SHOW_FIGURE = ("import matplotlib.pyplot as plt", "plt.show()")
 
 
 class _Statement(NamedTuple):
     cell: int
     text: str
-    reads: set[str]
-    binds: set[str]  # whatever they held before
-    changes: set[str]  # in place, or perhaps
+    effects: Effects
+    needs_saying: bool = True  # in a cell that is wanted; else only if something needs it
 
 
-def as_one_cell(cells: Sequence[CellRow], wanted: Collection[int], given: Mapping[str, int]) -> str:
-    """`given` has the caller's variables, each with the number of cells before its copy came."""
-    shown_last = max(wanted, default=0)
-    aliases: Aliases = {}
+def as_one_cell(cells: Sequence[CellRow], wanted: Collection[int], arrivals: Sequence[tuple[str, int]]) -> str:
+    """`arrivals` has each copy of a variable of the caller's, with the number of cells before it came."""
+    last, reader = max(wanted, default=0), Reader()
     statements = [
-        one for cell in cells for one in _statements(cell, cell.number in wanted, cell.number == shown_last, aliases)
+        one for cell in cells for one in _statements(cell, cell.number in wanted, cell.number == last, reader)
     ]
-    # What a function reads and changes, it does when it is called, and that may be after later statements.
-    functions = {
-        name: one for one in statements if re.match(r"(@|(async )?def |class )", one.text) for name in one.binds
-    }
+    for name, after in arrivals:
+        at = sum(one.cell <= after for one in statements)
+        statements.insert(at, _Statement(after, "", Effects(set(), {name}, set()), needs_saying=False))
     needed: set[str] = set()
     chosen: list[_Statement] = []
-    arrivals = sorted(given.items(), key=lambda item: item[1])
     for one in reversed(statements):
-        while arrivals and one.cell <= arrivals[-1][1]:  # what came before its copy did not make it
-            needed.discard(arrivals.pop()[0])
-        called = list(_reached(one.reads, functions))
-        changes = one.changes.union(*(function.changes for function in called))
-        if one.cell in wanted or needed & (one.binds | changes):
-            chosen.append(one._replace(changes=changes))
-            needed = (needed - one.binds).union(one.reads, *(function.reads for function in called))
-    chosen.reverse()
-    once = {one.text if one.text.startswith(("import ", "from ")) else at: one.text for at, one in enumerate(chosen)}
-    lines = list(once.values())
-    if theirs := [name for name in given if any(name in one.binds | one.changes for one in chosen)]:
-        lines.insert(0, f"# The agent had a copy. Here this changes your own {', '.join(theirs)}.")
-    return "\n".join(lines)
+        reads, binds, changes = one.effects
+        if (one.cell in wanted and one.needs_saying) or needed & (binds | changes):
+            chosen.insert(0, one)
+            needed = (needed - binds) | reads
+    texts = _on_copies(chosen, list(dict.fromkeys(name for name, _ in arrivals)))
+    return "\n".join(
+        {text if text.startswith(("import ", "from ")) else at: text for at, text in enumerate(texts)}.values()
+    )
+
+
+def _on_copies(chosen: list[_Statement], given: list[str]) -> list[str]:
+    """The agent changed copies. So must this, or a second run would not give what the first did."""
+    changed = {name for one in chosen if one.text for name in one.effects.binds | one.effects.changes}
+    words = set(re.findall(r"\w+", "\n".join(one.text for one in chosen)))
+    names = {name: _unused(f"{name}_copy", words) for name in given if name in changed}
+    texts = ["import copy"] * bool(names)
+    for one in chosen:
+        if one.text:
+            texts.append(_renamed(one.text, names))
+        for name in () if one.text else one.effects.binds & names.keys():
+            texts.append(f"{names[name]} = copy.deepcopy({name})  # as the agent had it: your {name} stays as it is")
+    return texts
+
+
+def _unused(name: str, words: set[str]) -> str:
+    return _unused(f"{name}_", words) if name in words else name
+
+
+def _renamed(text: str, names: dict[str, str]) -> str:
+    if not names or (tree := parse(text)) is None:
+        return text
+    nodes: list[ast.AST] = [tree]
+    found: list[ast.Name] = []
+    for node in nodes:
+        if isinstance(node, ast.Name) and node.id in names:
+            found.append(node)
+        elif isinstance(node, ast.Global):
+            node.names = [names.get(name, name) for name in node.names]
+        # A function with such a parameter has its own.
+        parameters = (
+            ast.walk(node.args) if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) else ()
+        )
+        if not any(getattr(one, "arg", None) in names for one in parameters):
+            nodes += ast.iter_child_nodes(node)
+    if found and any(
+        isinstance(node, ast.JoinedStr | ast.Global) for node in nodes
+    ):  # these do not say where a name is
+        for node in found:
+            node.id = names[node.id]
+        return ast.unparse(tree)
+    lines = [line.encode() for line in text.split("\n")]
+    for node in sorted(found, key=lambda node: (node.lineno, node.col_offset), reverse=True):
+        line = lines[node.lineno - 1]
+        lines[node.lineno - 1] = line[: node.col_offset] + names[node.id].encode() + line[node.end_col_offset :]
+    return b"\n".join(lines).decode()
 
 
 def until_it_stopped(code: str, cell: Cell) -> str:
@@ -70,51 +102,66 @@ def until_it_stopped(code: str, cell: Cell) -> str:
     return "\n".join([*lines[:last], f"# It stopped here ({why}):", *(f"# {line}" for line in lines[last:])])
 
 
-def _reached(names: set[str], functions: Mapping[str, _Statement]) -> Iterator[_Statement]:
-    seen = list(names & functions.keys())
-    for name in seen:
-        yield functions[name]
-        seen += (functions[name].reads & functions.keys()).difference(seen)
+def _statements(cell: CellRow, is_wanted: bool, is_last: bool, reader: Reader) -> Iterator[_Statement]:
+    """Those that ran."""
 
+    def unread(text: str) -> _Statement:
+        return _Statement(cell.number, text, Effects(set(re.findall(r"\w+", text)), set(), set()))
 
-def _statements(cell: CellRow, is_wanted: bool, is_last: bool, aliases: Aliases) -> Iterator[_Statement]:
-    """Those that ran to their end."""
     tree, lines = parse(cell.code), re.split(r"\r\n|\r|\n", cell.code)
     if tree is None or cell.code.startswith("%%"):
-        if is_wanted:
-            yield _Statement(cell.number, cell.code.strip(), set(re.findall(r"\w+", cell.code)), set(), set())
+        yield unread(cell.code.strip())
         return
     stop, start = _failing_line(cell), 0
     for node in tree.body:
         end = node.end_lineno or node.lineno
         if end >= stop:
+            yield from _in_part(cell, [one for one in tree.body if one.lineno <= stop <= (one.end_lineno or 0)], reader)
             return
         first = min([node.lineno, *(mark.lineno for mark in getattr(node, "decorator_list", ()))])
         # Magics and comments above it stay with it, and statements that share a line are parted.
         above = "".join(f"{line}\n" for line in lines[start : first - 1] if is_wanted)
-        shares = sum(
-            other.lineno <= end and (other.end_lineno or 0) >= first for other in tree.body if ";" in cell.code
-        )
-        text, start = ast.unparse(node) if shares > 1 else "\n".join(lines[first - 1 : end]), end
-        finishes = isinstance(node, ast.Expr) and _called(node.value) == "finish"
+        others = (other for other in tree.body if other is not node) if ";" in cell.code else ()
+        shares = any(other.lineno <= end and (other.end_lineno or 0) >= first for other in others)
+        text, start = ast.unparse(node) if shares else "\n".join(lines[first - 1 : end]), end
+        finishes = isinstance(node, ast.Expr) and called(node.value) == "finish"
         if finishes or (isinstance(node, ast.Expr) and node is tree.body[-1] and _has_a_value(cell)):
             text = _as_shown(node, text, finishes, is_last)
         elif re.search(r"\bfinish\(", text):
             text = ast.unparse(_Unfinish().visit(node))
         # In a notebook, another backend would show no figure from then on.
         if text and not re.match(r"(matplotlib|mpl)\.use\(|plt\.switch_backend\(", text):
-            _note_aliases(node, aliases)
-            changes = set(_changes(node)).union(*(aliases.get(name, ()) for name in _in_place(node)))
-            yield _Statement(cell.number, above + text, _reads(node), _binds(node), changes)
+            yield _Statement(cell.number, above + text, reader.read(node))
         if finishes:
             break
     else:
-        if is_wanted and (rest := "\n".join(lines[start:]).strip()):
-            yield _Statement(cell.number, rest, set(re.findall(r"\w+", rest)), set(), set())
+        if rest := "\n".join(lines[start:]).strip():
+            yield unread(rest)
     # A notebook closes its figures after each cell. Without that, the next would be drawn over this one.
-    if is_wanted and not is_last and any(map(picture, cell.outputs)) and re.search(r"plt\.|plot|sns\.", cell.code):
-        for text in _SHOW_FIGURE.split("\n") if "plt.show()" not in cell.code else ():
-            yield _Statement(cell.number, text, set(), set(), set())
+    draws = any(map(picture, cell.outputs)) and re.search(r"plt\.|plot|sns\.", cell.code)
+    if draws and not is_last and "plt.show()" not in cell.code:
+        yield from map(unread, _SHOW_FIGURE)
+
+
+def _in_part(cell: CellRow, nodes: list[ast.stmt], reader: Reader) -> Iterator[_Statement]:
+    """The statements in which a cell stopped, if they may have done some of their work by then."""
+    is_simple = len(nodes) == 1 and not hasattr(nodes[0], "body")
+    if not nodes or (
+        is_simple and not isinstance(nodes[0], ast.Expr) and not called(getattr(nodes[0], "value", nodes[0]))
+    ):
+        return
+    effects = [reader.read(node) for node in nodes]
+    changes = {name for one in effects for name in (one.changes if is_simple else one.binds | one.changes)}
+    if not changes or (is_simple and isinstance(nodes[0], ast.Expr) and not called(nodes[0].value)):
+        return
+    code = "\n".join(map(ast.unparse, nodes))
+    if cell.status == "error":
+        rest = "except Exception:\n    pass  # it failed part-way for the agent too"
+        text = f"try:\n{textwrap.indent(code, '    ')}\n{rest}"
+    else:
+        why = "# The agent was stopped part-way through this, so its values may differ from these:"
+        text = f"{why}\n{textwrap.indent(code, '# ')}"
+    yield _Statement(cell.number, text, Effects(set().union(*(one.reads for one in effects)), set(), changes))
 
 
 def _failing_line(cell: CellRow | Cell) -> float:
@@ -147,90 +194,3 @@ def _as_shown(node: ast.stmt, text: str, finishes: bool, is_last: bool) -> str:
 class _Unfinish(ast.NodeTransformer):
     def visit_Name(self, node: ast.Name) -> ast.Name:
         return ast.Name("display", node.ctx) if node.id == "finish" else node
-
-
-def _called(node: ast.AST) -> str | None:
-    return getattr(node.func, "id", None) if isinstance(node, ast.Call) else None
-
-
-def _reads(node: ast.stmt) -> set[str]:
-    names = {part.id for part in ast.walk(node) if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Load)}
-    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-        return names - {part.arg for part in ast.walk(node.args) if isinstance(part, ast.arg)}
-    own = (part.target for part in ast.walk(node) if isinstance(part, ast.comprehension | ast.For))
-    return names - {name for target in own for name in _stored(target)} | set(_changes(node))
-
-
-def _binds(node: ast.stmt) -> set[str]:
-    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-        return {node.name}
-    if isinstance(node, ast.Import | ast.ImportFrom):
-        return {alias.asname or alias.name for alias in node.names if alias.asname or "." not in alias.name}
-    return set(_stored(node)) if isinstance(node, ast.Assign | ast.AnnAssign) else set()
-
-
-def _stored(node: ast.AST) -> Iterator[str]:
-    if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
-        yield node.id
-    elif isinstance(node, ast.alias):
-        yield node.asname or node.name.partition(".")[0]
-    elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-        yield node.name
-    elif not isinstance(node, ast.comprehension | ast.Lambda):
-        for part in ast.iter_child_nodes(node):
-            yield from _stored(part)
-
-
-def _changes(node: ast.stmt) -> Iterator[str]:
-    yield from set(_stored(node)) - _binds(node)
-    yield from _in_place(node)
-
-
-def _note_aliases(node: ast.stmt, aliases: Aliases) -> None:
-    """After `b = a`, `b = a["key"]` or `for b in a`, a change to `b` is one to `a`."""
-    for part in ast.walk(node):
-        if isinstance(part, ast.For):
-            targets, owners = [part.target], [one.id for one in ast.walk(part.iter) if isinstance(one, ast.Name)]
-        elif isinstance(part, ast.Assign):
-            is_part = isinstance(getattr(part.value, "slice", ast.Constant(0)), ast.Constant)
-            targets, owners = part.targets, list(_root(part.value)) if is_part else []
-        else:
-            continue
-        found = set(owners).union(*(aliases.get(owner, ()) for owner in owners))
-        aliases.update((name, found) for target in targets for name in _stored(target))
-
-
-def _in_place(node: ast.stmt) -> Iterator[str]:
-    for part in ast.walk(node):
-        if isinstance(part, ast.Global):
-            yield from part.names
-        elif isinstance(part, ast.Subscript | ast.Attribute) and not isinstance(part.ctx, ast.Load):
-            yield from _root(part)
-        elif isinstance(part, ast.Expr):
-            call = part.value.value if isinstance(part.value, ast.Await) else part.value
-            yield from _affected(call) if isinstance(call, ast.Call) else ()
-        elif isinstance(part, ast.Call) and getattr(part.func, "attr", "") in ("pop", "fit", "fit_transform"):
-            yield from _root(part.func)
-
-
-def _affected(call: ast.Call) -> Iterator[str]:
-    """A call whose value is dropped was made for its effect, on what it belongs to or on what it is given."""
-    method, owners = getattr(call.func, "attr", None), list(_root(call.func))
-    if _called(call) in _SHOWING or _PLOTTING.intersection(owners) or (method and _ONLY_LOOKS.fullmatch(method)):
-        return
-    if method:
-        yield from owners
-    if not method or method in ("shuffle", "heappush", "heapify", "insort"):
-        for argument in call.args:
-            yield from _root(argument)
-
-
-def _root(node: ast.AST) -> Iterator[str]:
-    """The variable that `a.b[c]` is a part of. The value of a call is a new one, as a rule."""
-    while (
-        isinstance(node, ast.Subscript | ast.Attribute)
-        or getattr(getattr(node, "func", None), "attr", "") == "setdefault"
-    ):
-        node = node.func if isinstance(node, ast.Call) else node.value  # type: ignore[attr-defined]
-    if isinstance(node, ast.Name):
-        yield node.id

@@ -18,9 +18,10 @@ _log = logging.getLogger("hostbridge")
 
 
 class Given(Fields):
-    """Each variable that the caller has sent, with the number of cells that had run by then."""
+    """The last copy of each variable that the caller has sent, and all their arrivals, by the cells before each."""
 
     variables: dict[str, tuple[ContextRef, int]] = {}  # noqa: RUF012
+    arrivals: list[tuple[str, int]] = []  # noqa: RUF012
 
 
 class Elsewhere(Fields):
@@ -54,6 +55,7 @@ class Variables:
             await self._keeper.give(self._agent, self.runner, variables)
             given = self._agent.load(Given)
             given.variables |= {name: (reference, self.runner.count) for name, reference in variables.items()}
+            given.arrivals += [(name, self.runner.count) for name in variables]
             self._agent.save(given)
 
     async def get(self, name: str) -> Any:
