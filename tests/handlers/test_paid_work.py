@@ -116,6 +116,30 @@ async def test_a_resumed_root_that_repeats_its_map_pays_for_no_step_twice(open_s
     assert len(model.prompts) == 3 + 18
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("restart", [False, True])
+async def test_a_conversation_that_repeats_a_failed_map_in_a_later_turn_pays_only_for_the_rest(open_session, restart):
+    def script(prompt):
+        last = prompt.messages[-1]
+        if prompt.messages[0].text.startswith("Root."):
+            return "It failed." if last.role == "tool" else Code(f"finish({IN_STEPS})")
+        if broken and len(prompt.messages) > 3 and "\n2\n" in prompt.messages[0].text:
+            raise ModelError("no luck")
+        return in_steps(prompt)
+
+    broken, model = True, ScriptedModel(script)
+    async with Session(model=model) as session:
+        await session.execute("%%chat\nRoot.")
+        broken, paid = False, len(model.prompts)
+        if not restart:
+            assert (await session.execute("%%chat\nGo on.")).text == "[11, 12, 13]"
+    if restart:
+        await (session := await open_session(model=model)).execute("%chat resume")
+        assert (await session.execute("%%chat\nGo on.")).text == "[11, 12, 13]"
+    assert len(model.prompts) == paid + 2
+
+
+@pytest.mark.slow
 async def test_a_child_that_used_up_its_turns_starts_anew(open_session):
     session = await open_session(model=(model := ScriptedModel(in_steps)), agents={"max_turns": 1})
     for _ in range(2):

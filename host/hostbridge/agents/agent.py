@@ -1,6 +1,7 @@
 """One node of the tree. The person at the keyboard is one too, with no spec and no model."""
 
 import asyncio
+import json
 import os
 import time
 from collections.abc import Iterator
@@ -77,10 +78,11 @@ class Agent:
         self.tree_usage = Usage()  # with all below it
         self.step = ""  # what it is doing, and the last of what it wrote
         self.text = ""
-        self.has_made_files = False
+        self.new_files: dict[str, None] = {}  # that its cells have made or changed
         self.kept: dict[str, str] = {}  # each family's, as JSON
         self.revived: float | None = None  # when it was set to go on after it had been stopped
-        self.unclaimed: dict[str, list[Agent]] = {}  # the children that it had started by then, by their task
+        # By their task: children whose work it has not had the use of, since it or they were stopped.
+        self.unclaimed: dict[str, dict[Agent, None]] = {}
         self.floor = asyncio.Lock()  # its caller's messages come one at a time
         self.tasks = Tasks()  # they end with it
         self.news = asyncio.Event()  # wakes it while it idles
@@ -119,6 +121,15 @@ class Agent:
         return stopped and not (self.error and self.error.code in DEAD_ENDS)
 
     @property
+    def is_out_of_budget(self) -> bool:
+        return self.state is State.FAILED and self.error is not None and self.error.code == "budget_exceeded"
+
+    @property
+    def lineage(self) -> str:
+        """Its id; for a copy, that of the agent which it first was."""
+        return str(json.loads(self.kept.get("Lineage", "null")) or self.id)
+
+    @property
     def is_of_use(self) -> bool:
         """To a caller that asks again for what it had asked this one for."""
         return not self.deleted and (self.listening or self.state is State.COMPLETED or self.can_go_on)
@@ -130,6 +141,8 @@ class Agent:
             self._go_on(after_answer=before is State.COMPLETED)
         if move != "begin":
             self.error = error
+        if self.parent and self.is_out_of_budget:
+            self.parent._offer(self)
         if self.state in STATUS:
             self.status, self.step, self.text = STATUS[self.state], "", ""
             self.ended = None if self.listening else time.time()
@@ -190,12 +203,17 @@ class Agent:
         return [child for child in self.children.values() if child.started >= since]
 
     def claim(self, spec: AgentSpec) -> "Agent | None":
-        """A child that it started with this very task before it was stopped. Each is given out once."""
-        earlier = self.unclaimed.get(_task(spec), []) if self.unclaimed else []
-        while earlier:
-            if (child := earlier.pop()).is_of_use:
+        """An unclaimed child with this very task. Each is given out once."""
+        earlier = self.unclaimed.get(_task(spec), {}) if self.unclaimed else {}
+        for child in list(earlier):
+            del earlier[child]
+            if child.is_of_use:
                 return child
         return None
+
+    def note_claimed(self, child: "Agent") -> None:
+        if self.unclaimed and child.spec:
+            self.unclaimed.get(_task(child.spec), {}).pop(child, None)
 
     def subtree(self) -> Iterator["Agent"]:
         yield self
@@ -223,9 +241,14 @@ class Agent:
         if after_answer:
             self.keep(_SINCE, repr(time.time()))
         self.revived, self.unclaimed = None if after_answer else time.time(), {}
-        for child in reversed(self.children_since_its_answer()):
-            if child.spec and not child.converses:
-                self.unclaimed.setdefault(_task(child.spec), []).append(child)
+        recent = set(self.children_since_its_answer())
+        for child in self.children.values():
+            if child in recent or child.is_suspended or child.is_out_of_budget:
+                self._offer(child)
+
+    def _offer(self, child: "Agent") -> None:
+        if self.spec and child.spec and not child.converses:
+            self.unclaimed.setdefault(_task(child.spec), {})[child] = None
 
 
 def _task(spec: AgentSpec) -> str:

@@ -8,6 +8,7 @@ from hostbridge_protocol.pictures import LONGEST_SIDE, MOST_BYTES, TYPES, is_who
 from hostbridge_protocol.text import clip, plain
 from hostbridge_protocol.views.agents import output_text
 
+from ..models.ledger import ADVICE
 from ..records.cells import Cell, Output
 from ..records.messages import Image
 from ..records.pixels import dimensions
@@ -33,6 +34,7 @@ def screen(cell: Cell, limit: int) -> str:
         text = re.sub(r"\r+(?=\n|\Z)", "", _OVERWRITTEN.sub("", text))
     if cell.error and not any(output["output_type"] == "error" for output in cell.outputs):
         text += f"\n{cell.error.type}: {cell.error.message}"
+    text = ADVICE.sub(r"You cannot raise it. Tell your user, who can set budget.\1 and have you go on", text)
     notes = (f"\n[Images that you are not shown: {count:,} {why}.]" for why, count in _sorted(cell)[1].items())
     return (clip(plain(text).rstrip().lstrip("\n"), limit) + "".join(notes)).lstrip("\n")
 

@@ -100,11 +100,7 @@ class Tree:
 
     def revive(self, agent: Agent, letter: Letter | None = None) -> None:
         """Set the agent to work again, and whatever was unfinished below it. No recorded cell or call is repeated."""
-        spent = [
-            child
-            for child in (agent.children_since_its_answer() if agent.can_go_on else ())
-            if child.life is None and child.error and child.error.code == "budget_exceeded"
-        ]
+        spent = [child for child in agent.children_since_its_answer() if agent.can_go_on and child.is_out_of_budget]
         if agent.spec:
             self.start(agent, letter)
         for child in dict.fromkeys([*spent, *(child for child in agent.children.values() if child.is_suspended)]):
@@ -197,7 +193,7 @@ class Tree:
         return agent
 
     def _note_files(self, event: CellEnded) -> None:
-        self.agents[event.agent_id].has_made_files |= bool(event.cell.files)
+        self.agents[event.agent_id].new_files.update(dict.fromkeys(event.cell.files))
 
     def _note_activity(self, event: Activity) -> None:
         agent = self.agents[event.agent_id]

@@ -75,7 +75,7 @@ class SessionChild(Child):
 
     async def send(self, prompt: str, *, variables: Mapping[str, Any] | None = None, output_schema: Any = None) -> Any:
         answer = await super().send(prompt, variables=variables, output_schema=output_schema)
-        if self._agent.has_made_files:  # else there is no need to wait for its save
+        if self._agent.new_files:  # else there is no need to wait for its save
             request = self._client.host_request
             self._files = await contexts.received(request, await request("rlm.files", {"target": self}))
         return answer

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import json
-import re
 import shlex
 import signal
 import sys
@@ -17,10 +16,11 @@ from rich.live import Live
 from rich.text import Text
 
 from hostbridge_protocol import contexts
-from hostbridge_protocol.views.markup import usage_text
+from hostbridge_protocol.views.markup import count, usage_text
 from hostbridge_protocol.views.tree import tree_text
 
 from ..app.session import Session
+from ..models.ledger import ADVICE
 from ..records.usage import Usage
 from ..reports import answers
 from ..reports.live import View
@@ -91,6 +91,10 @@ def drive(work: Callable[[Session], Awaitable[Any]], **keywords: Any) -> None:
                 if root.error and root.error.code in ("cancelled", "budget_exceeded"):
                     command = _resume_command(session.id, keywords.get("config"), str(root.error))
                     click.secho(f"What was paid for is kept. To go on: {command}", err=True)
+                elif spent := [str(agent.error) for agent in root.subtree() if agent.is_out_of_budget]:
+                    command = _resume_command(session.id, keywords.get("config"), spent[-1])
+                    why = f"{count(len(spent), 'sub-agent')} ran out of budget, so the answer may be incomplete"
+                    click.secho(f'{why}. What was paid for is kept. To go on: {command} "Go on."', err=True)
 
     try:
         with contextlib.redirect_stdout(sys.stderr):
@@ -103,8 +107,8 @@ def drive(work: Callable[[Session], Awaitable[Any]], **keywords: Any) -> None:
 def _resume_command(session_id: str, config: Path | None, error: str) -> str:
     """A session keeps its budget, so the command has the higher one that the error suggests."""
     words = ["hostbridge", "sessions", "resume", session_id, *(["--config", str(config)] if config else [])]
-    for setting in re.findall(r"`--set (budget\.\w+=[\d.e+]+)`", error)[:1]:
-        words += ["--set", setting]
+    for setting in ADVICE.findall(error)[:1]:
+        words += ["--set", f"budget.{setting}"]
     return shlex.join(words)
 
 

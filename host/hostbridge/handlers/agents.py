@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from hostbridge_protocol import envelopes
+from hostbridge_protocol.contexts import marker
 from hostbridge_protocol.envelopes import Envelope
 from hostbridge_protocol.errors import HostError
 
@@ -112,6 +113,8 @@ class Agents(Family):
                 batch, parent, missing, tree.item_names(parent, options.name, len(items))
             )
             for at, answer in kept.items():
+                if found := marker(answer):
+                    self._admission.contexts.lend(parent.id, found.handle, as_reply=True)
                 replies[at] = envelopes.success(answer) | {"rlm_child_id": batch and batch.agents.get(at)}
             await see_through(self._events, list(children.values()), ctx, len(kept), fresh=fresh)
             answers = await self._store.read(lambda history: [history.answer(one.id) for one in children.values()])
@@ -183,6 +186,8 @@ class Agents(Family):
     ) -> dict[int, Agent]:
         """A child of an earlier run that was stopped goes on from its last step, here or as a copy."""
         tree, before = self._tree, {at: batch.agents[at] for at in specs if batch and at in batch.agents}
+        for earlier in filter(None, map(tree.agents.get, batch.agents.values() if batch else ())):
+            parent.note_claimed(earlier)
         children = {at: tree.agents[one] for at, one in before.items() if one in tree.agents}
         if foreign := [one for at, one in before.items() if at not in children]:
             found = await self._store.read(partial(conversations.with_progress, foreign))

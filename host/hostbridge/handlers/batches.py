@@ -1,4 +1,4 @@
-"""`rlm.settle`. A person's map or batch that is run again pays only for what is missing."""
+"""`rlm.settle`. A map or batch that is run again pays only for what is missing."""
 
 import contextlib
 import hashlib
@@ -28,18 +28,22 @@ class KeptWork(Family):
         self, ctx: Context, replies: list[Envelope], request: Callable[[], Iterable[Any]], fresh: bool, checked: bool
     ) -> AsyncIterator[Batch | None]:
         """Around the work that fills `replies`. With `checked`, the caller has the last word, in `rlm.settle`."""
-        if not (ctx.caller.is_person or (self.caller(ctx).answering and not ctx.run_id)) or len(replies) < 2:
+        if ctx.run_id or len(replies) < 2:
             yield None
             return
-        digest = hashlib.sha256()
-        for part in (self._folder, *request()):
+        agent, digest = self.caller(ctx), hashlib.sha256()
+        # A person's work is known by its folder, and so is an interpreter's. An agent's is its own.
+        for part in (self._folder if ctx.caller.is_person or agent.answering else agent.lineage, *request()):
             data = part if isinstance(part, bytes) else json.dumps(part, sort_keys=True).encode()
             digest.update(b"%d " % len(data) + data)
         batch, complete = await self._batches.open(digest.hexdigest(), fresh), False
         try:
-            if kept := len(batch.answers):
-                paid = f"{kept:,} of {len(replies):,} answers are kept from an earlier run that did not complete"
-                ctx.emit("step", message=f"{paid}, and are not paid for again. Pass fresh=True to start anew.")
+            if batch.answers or batch.agents:
+                kept = (
+                    f"{len(batch.answers):,} of {len(replies):,} answers" if batch.answers else "The children's steps"
+                )
+                paid = f"{kept} are kept from an earlier run that did not complete, and are not paid for again"
+                ctx.emit("step", message=f"{paid}. Pass fresh=True to start anew.")
             yield batch
             complete = all(reply.get("status") == "ok" for reply in replies)
             if checked:
@@ -48,7 +52,7 @@ class KeptWork(Family):
         finally:
             self._batches.end(batch.id, complete)
 
-    @handler("rlm.settle", effect="pure", audience="top")
+    @handler("rlm.settle", effect="pure", audience="cells")
     async def settle(self, batch: str, rejected: list[int], mended: dict[str, Any]) -> None:
         """Say which answers of a batch a pydantic model has refused, and which were mended. `rlm` calls this."""
         if batch not in self._unsettled:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import math
+import re
 import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from ..config import BudgetConfig
 from ..records.events import Events, Stalled
 from ..records.usage import Usage
 
+# The end of `Ledger.spent`'s error, which only a person can act on.
+ADVICE = re.compile(r"To go on, raise it with `await host[^`]*` in your cell, or `--set budget\.(\w+=[\d.e+]+)`")
 _FEWEST_OUTPUT_TOKENS = 16
 _PLENTY = 1 << 40
 _UNITS = {"calls": "model calls", "seconds": "seconds"}

@@ -1,4 +1,4 @@
-"""What a person's batch or map has been paid for, until all of it has succeeded."""
+"""What a batch or map has been paid for, until all of it has succeeded."""
 
 import os
 import time

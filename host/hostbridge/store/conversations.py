@@ -13,7 +13,7 @@ from .history import History
 
 _SYSTEM = "System"  # the state that holds a copy's system prompt, until it has made a call of its own
 _IDS = ("id", "session_id")
-_INHERITED = ("Turn", "Given", "Elsewhere", "GoalState", "CompactState")
+_INHERITED = ("Lineage", "Turn", "Given", "Elsewhere", "GoalState", "CompactState")
 _LAST_MESSAGE = "(SELECT time FROM messages WHERE agent_id = agents.id ORDER BY rowid DESC LIMIT 1)"
 
 
@@ -53,6 +53,7 @@ def copy(earlier: Earlier, session_id: str, agent_id: str, history: History) -> 
     """Give an agent the other's messages, cells and state, in one transaction. Returns the state."""
     database, both = history.database, (agent_id, earlier.id)
     state = {key: value for key, value in history.state(earlier.id).items() if key in _INHERITED}
+    state.setdefault("Lineage", json.dumps(earlier.id))
     if system := _system(earlier.id, history):
         state[_SYSTEM] = json.dumps(system)
     texts = "SELECT body FROM messages WHERE agent_id = ?1 UNION ALL "
