@@ -96,10 +96,23 @@ def _text(value: str) -> Preview:
 
 def _columns(table: Any) -> str:
     if table.ndim == 1:
-        return f"{_kind(table)}, of dtype {table.dtype}"
+        return f"{_kind(table)}, of dtype {table.dtype}{_index(table.index)}"
     types = [f"{_brief.repr(name)} ({kind})" for name, kind in itertools.islice(table.dtypes.items(), _MOST_COLUMNS)]
     more = len(table.columns) - len(types)
-    return f"{_kind(table)} with the columns {', '.join(types)}{f' and {more:,} more' * bool(more)}"
+    return (
+        f"{_kind(table)} with the columns {', '.join(types)}{f' and {more:,} more' * bool(more)}{_index(table.index)}"
+    )
+
+
+def _index(index: Any) -> str:
+    if type(index).__name__ == "RangeIndex":
+        return ""
+    kinds = index.dtypes if index.nlevels > 1 else [index.dtype]
+    levels = (
+        f"{_brief.repr(name) if name is not None else 'unnamed'} ({kind})"
+        for name, kind in zip(index.names, kinds, strict=True)
+    )
+    return f", and the index {', '.join(levels)}"
 
 
 def _table(table: Any, size: int) -> Preview:

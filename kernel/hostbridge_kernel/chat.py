@@ -2,6 +2,8 @@
 
 import keyword
 import shlex
+import shutil
+from pathlib import Path
 from typing import Any
 
 from IPython.core.error import UsageError
@@ -14,7 +16,7 @@ from hostbridge_protocol.client.child import uploaded
 from hostbridge_protocol.client.requests import Client, Pending
 from hostbridge_protocol.envelopes import Envelope
 from hostbridge_protocol.errors import HostError
-from hostbridge_protocol.text import plain, without_surrogates
+from hostbridge_protocol.text import one_line, plain, without_surrogates
 
 from .cells import Cells
 from .here import Here
@@ -59,7 +61,7 @@ class ChatMagics(Magics):
             --cells    also show it the cells that you have run since its last turn, with their outputs
             --here     run its code in this kernel, among your variables, each cell after your yes
 
-        %chat get NAME ...   copy its variables into this kernel
+        %chat get NAME ...   copy its variables into this kernel, or its files into this folder
         %chat keep           put the code of its last turn into a new cell
         %chat resume [ID]    go on with a stored conversation, by default this folder's last
         %chat list           this folder's stored conversations
@@ -107,8 +109,8 @@ class ChatMagics(Magics):
         name = options.name or _DEFAULT
         opened = self._request("chat.open", {"name": name, "new": options.new, "model": options.model})
         self._last, agent_id, count = name, opened["id"], self._outputs.count
-        if opened["earlier"]:
-            print(plain(f"This is a new conversation. `%chat resume` would go on with {_title(opened['earlier'])}."))
+        if earlier := opened["earlier"]:
+            print(plain(f"This is a new conversation. `%chat resume {earlier['id']}` goes on with {_title(earlier)}."))
         if options.cells:
             payload["cells"], figures = self._outputs.since(self._seen.get(agent_id, 0))
             payload["images"] = attachments.encoded(figures)
@@ -122,16 +124,24 @@ class ChatMagics(Magics):
 
         reply = self._request("chat.send", {"target": agent_id, **payload}, on_event=on_event if options.here else None)
         self._seen[agent_id] = count
-        answer = outcome(contexts.received(request, reply))
+        answer = outcome(contexts.received(request, reply["answer"]))
+        if (files := reply["files"]) and not options.out:
+            listed = one_line(", ".join(files), 300)
+            print(plain(f"It has saved {listed}. `%chat get {shlex.quote(files[0])}` copies that into your folder."))
         if options.out:
             self.shell.user_ns[options.out] = answer
         return as_shown(answer)
 
     def _get(self, conversation: str, names: list[str]) -> None:
         request = blocking(self._client)
-        replies = {name: self._about(conversation, "rlm.get", name=name) for name in names}
+        replies = {name: self._about(conversation, "rlm.get", name=name) for name in names if name.isidentifier()}
         self.shell.user_ns.update({name: outcome(contexts.received(request, one)) for name, one in replies.items()})
-        print(plain("\n".join(f"{name}: {_kind(self.shell.user_ns[name])}" for name in names)))
+        for name in replies:
+            print(f"{name}: {plain(_kind(self.shell.user_ns[name]))}")
+        if others := [name for name in names if name not in replies]:
+            files = outcome(contexts.received(request, self._about(conversation, "rlm.files")))
+            for name in others:
+                print(plain(f"{name}: copied to {_copy(name, files)}"))
 
     def _about(self, conversation: str, request: str, **payload: str) -> Any:
         try:
@@ -142,6 +152,21 @@ class ChatMagics(Magics):
             how = "begin one with `%%chat`, or go on with a stored one by `%chat resume`"
             raise UsageError(f"this kernel has no conversation named {conversation!r}; {how}") from None
         return self._request(request, {"target": conversation, **payload})
+
+
+def _copy(name: str, files: list[Path]) -> Path:
+    """Into the working folder, beside any file that has the name."""
+    parts = Path(name).parts
+    found = sorted((file for file in files if file.parts[-len(parts) :] == parts), key=lambda file: len(file.parts))
+    if not found:
+        raise UsageError(
+            plain(f"the agent has no file {name!r}; it has {', '.join(one.name for one in files[:20]) or 'none'}")
+        )
+    target, number = Path(found[0].name), 1
+    while target.exists() or target.is_symlink():
+        target, number = Path(f"{found[0].stem}-{number + 1}{found[0].suffix}"), number + 1
+    shutil.copyfile(found[0], target)
+    return target.absolute()
 
 
 def _words(line: str) -> list[str]:

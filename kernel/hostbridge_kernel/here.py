@@ -28,15 +28,15 @@ class Here:
 
     def serve(self, agent_id: str, event: Envelope) -> None:
         """Inside the person's cell, while it waits for the agent."""
-        status, messages = "interrupted", list[Message]()
+        status, messages = "interrupted", _declined("")
         try:
             answer = _ask(event["code"]) if event["ask"] else "y"
             if is_yes(answer):
+                messages = []
                 status, messages = self._run(event["id"], event["code"])
             else:
                 remark = "" if answer.strip().lower() in ("", "n", "no") else f" They said: {answer.strip()}"
-                text = without_surrogates(f"The person did not let this cell run.{remark}")
-                status, messages = "error", [("error", {"ename": "Declined", "evalue": text, "traceback": [text]})]
+                status, messages = "error", _declined(remark)
         finally:
             plain = json.loads(json.dumps(messages, default=json_default), parse_constant=lambda name: None)
             report = {"id": event["id"], "target": agent_id, "status": status, "messages": plain}
@@ -57,6 +57,11 @@ class Here:
         if error and Finished.within(error):
             return "ok", [message for message in messages if message[0] != "error"]
         return "interrupted" if isinstance(error, KeyboardInterrupt) else "error" if error else "ok", messages
+
+
+def _declined(remark: str) -> list[Message]:
+    text = without_surrogates(f"The person did not let this cell run.{remark}")
+    return [("error", {"ename": "Declined", "evalue": text, "traceback": [text]})]
 
 
 def _ask(code: str) -> str:

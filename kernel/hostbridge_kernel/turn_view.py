@@ -79,6 +79,11 @@ def _facts(turn: dict[str, Any]) -> str:
     if total := turn["conversation"]:
         tokens = f"{total['input_tokens'] + total['output_tokens']:,} tokens"
         facts += f" · conversation: {tokens}" + f", ${total['usd']:.4f}" * bool(total["usd"])
+        if total["unconfirmed_tokens"]:
+            more = (
+                f"${total['unconfirmed_usd']:.4f}" if total["unconfirmed_usd"] else f"{total['unconfirmed_tokens']:,}"
+            )
+            facts += f" and {more} unconfirmed"
     return facts
 
 

@@ -1,6 +1,7 @@
 """`%%chat` and `%chat`."""
 
 import asyncio
+import re
 
 import pytest
 from jupyter_client.manager import start_new_async_kernel
@@ -94,8 +95,17 @@ async def test_the_next_day_brings_back_history_and_variables_even_if_the_old_se
 async def test_a_first_message_points_to_the_conversation_that_it_may_be_meant_for(open_session):
     async with Session(model=chatty()) as first:
         await chat(first, "", "Say: Yesterday.")
-    cell = await (await open_session(model=chatty())).execute("%%chat\nSay: Today.")
-    assert '`%chat resume` would go on with "Say: Yesterday."' in cell.stdout
+    cell = await (later := await open_session(model=chatty())).execute("%%chat\nSay: Today.")
+    command = re.search(r'`(.*)` goes on with "Say: Yesterday."', cell.stdout)[1]
+    assert "Say: Yesterday." in (await later.execute(command)).stdout
+
+
+async def test_a_file_that_the_agent_saves_is_named_and_can_be_fetched(open_session, tmp_path):
+    (tmp_path / "out.csv").write_text("mine")
+    session = await open_session(model=chatty(), cwd=tmp_path)
+    cell = await session.execute("%%chat\nopen('out.csv', 'w').write('its')")
+    await session.execute(re.search("`(%chat get.*)`", cell.stdout)[1])
+    assert {file.name: file.read_text() for file in tmp_path.iterdir()} == {"out.csv": "mine", "out-2.csv": "its"}
 
 
 async def test_sessions_resume_goes_on_with_a_notebooks_conversation(server):

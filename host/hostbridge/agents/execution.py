@@ -55,8 +55,9 @@ class Execution:
             try:
                 cell = await asyncio.shield(running)
             except asyncio.CancelledError:
-                output = screen(await despite_cancellation(interrupted(runner, running)), self._limits.max_output_chars)
-                text = self._prompts.notice("stopped_cell", output=output)
+                cell = await despite_cancellation(interrupted(runner, running))
+                notice = "not_run" if cell.error and cell.error.type == "Declined" else "stopped_cell"
+                text = self._prompts.notice(notice, output=screen(cell, self._limits.max_output_chars))
                 transcript.add(Message("tool", text, call_id=call.id, fenced=fenced, ran=True))
                 transcript.leave_unrun(self._prompts.notice("not_run"))
                 raise

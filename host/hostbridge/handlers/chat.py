@@ -88,9 +88,10 @@ class Chat(Family):
         here: Variables | None = None,
         cells: Annotated[str, Field(max_length=200_000)] = "",
         images: Annotated[list[bytes], Field(max_length=20)] | None = None,
-    ) -> Any:
+    ) -> dict[str, Any]:
         """As `rlm.send`, with the person's `cells` and their `images`. `model` holds from now on.
 
+        The reply has the `answer`, and the `files` that the turn made or changed.
         With `here`, which describes variables by name, each cell comes as an event for the caller to run.
         """
         agent = self._tree.child(self.caller(ctx), target)
@@ -104,7 +105,9 @@ class Chat(Family):
             letter = Letter(text, Turn(text=text), copies, list(map(plain.image, images or ())), runtime)
             if model:
                 agent.spec = agent.spec.model_copy(update={"model": await self._admission.model(model, None)})
-            return await self._talks.turn(agent, prompt, letter, ctx, show=True)
+            agent.new_files.clear()
+            answer = await self._talks.turn(agent, prompt, letter, ctx, show=True)
+            return {"answer": answer, "files": list(agent.new_files)}
 
     @handler("chat.ran", effect="pure", audience="person")
     async def ran(self, id: str, status: CellStatus, messages: list[tuple[str, dict[str, Any]]], target: str) -> None:
@@ -128,8 +131,7 @@ class Chat(Family):
         usable = [
             cell for cell in cells if cell.number in wanted or not (cell.number in elsewhere or wanted <= elsewhere)
         ]
-        given = {name: after for name, (_, after) in agent.load(Given).variables.items()}
-        if code := as_one_cell(usable, wanted, {} if wanted <= elsewhere else given):
+        if code := as_one_cell(usable, wanted, [] if wanted <= elsewhere else agent.load(Given).arrivals):
             return code
         raise HostError("no code has worked in this conversation yet", "not_found")
 
