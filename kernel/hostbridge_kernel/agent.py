@@ -18,6 +18,8 @@ def adapt(shell: Any, api: CellApi) -> None:
     def after_cell(result: Any) -> None:
         if result and result.error_in_exec and Finished.within(result.error_in_exec):
             result.error_in_exec = None
+        if result:  # IPython's name for this cell's source, of which there would be one more each time
+            shell.user_ns.pop(f"_i{result.execution_count}", None)
         api.restore_names(shell.user_ns, result.info.raw_cell if result else "")
 
     # IPython's own `exit` lets the cell run on, and ends the kernel some time after it.

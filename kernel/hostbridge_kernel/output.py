@@ -25,6 +25,7 @@ class CappedStream(OutStream):
         self._keeper = HeadAndTail(MAX_STREAM_CHARS)
         self._keeping = threading.RLock()
         self._pid = os.getpid()
+        self._writes = self._flushed = 0
         super().__init__(*args, **kwargs)
 
     def write(self, string: str) -> int:
@@ -36,9 +37,14 @@ class CappedStream(OutStream):
             return len(string)
         with self._keeping:
             head = self._keeper.feed(without_surrogates(string))
-        if head:
-            super().write(head)
+        self._pass_on(head)
         return len(string)
+
+    def flush(self) -> None:
+        """A cell flushes each stream four times, and each real flush is a round trip to another thread."""
+        if (writes := self._writes) != self._flushed:
+            super().flush()
+            self._flushed = writes
 
     def end_cell(self) -> None:
         # What a subprocess wrote may still be in the pipe that ipykernel's thread reads.
@@ -47,8 +53,12 @@ class CappedStream(OutStream):
             time.sleep(0.01)
         with self._keeping:
             tail, self._keeper = self._keeper.tail(), HeadAndTail(MAX_STREAM_CHARS)
-        if tail:
-            super().write(tail)
+        self._pass_on(tail)
+
+    def _pass_on(self, text: str) -> None:
+        if text:
+            super().write(text)
+            self._writes += 1
 
 
 def _unread(descriptor: int) -> bool:

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import importlib
+import logging
 import socket
 import sys
 import warnings
@@ -35,6 +36,7 @@ def main(lifeline: socket.socket, connection_file: str, confined: bool) -> None:
     config.HistoryManager.enabled = False
     config.IPKernelApp.outstream_class = f"{CappedStream.__module__}.{CappedStream.__name__}"
     config.IPKernelApp.log_level = "CRITICAL"
+
     if confined:
         config.InteractiveShell.colors = "nocolor"
         config.InteractiveShell.xmode = "Plain"
@@ -45,6 +47,8 @@ def main(lifeline: socket.socket, connection_file: str, confined: bool) -> None:
     application = app.create([], lifeline, config=config, owned=True, session=CappedSession(config=config))
     shell = application.kernel.shell
     keep_no_history(shell)
+    application.kernel._execute_sleep = 0  # it is for frontends that take a reply as the end of the output
+    application.log.setLevel(logging.CRITICAL)  # `log_level` only filters records that have been made
     if confined:
         shell.displayhook.do_full_cache = False  # `Out` would keep the value of every cell's last expression
     if inline := sys.modules.get("matplotlib_inline.backend_inline"):  # loaded by the template, with no shell to join
