@@ -55,7 +55,7 @@ from ..reports.record import of_agent
 from ..reports.stalls import Stalls
 from ..runtimes.admission import RuntimeAdmission
 from ..runtimes.here import HereRuntime
-from ..runtimes.local import LocalRuntimes
+from ..runtimes.local import Lend, LocalRuntimes
 from ..runtimes.runtime import Runtimes
 from ..sandbox.run.service import Sandboxes
 from ..skills.catalog import Skills
@@ -87,10 +87,10 @@ class Host:
         resumed: Resumed | None = None,
         folder: str | os.PathLike[str] | None = None,
         *,
-        template: ForkTemplate | None = None,
+        lend_kernels: Lend | None = None,
         record: bool = True,
     ) -> None:
-        """It borrows a `template` for its agents' kernels. Without `record` it leaves nothing in the store."""
+        """Without `record` it leaves nothing in the store."""
         self.is_recorded = record
         self.config = config = descriptors.fitted(loaded.config)
         self.resumed = resumed
@@ -122,8 +122,7 @@ class Host:
         self.policy = self._policy()
         self.kernel_template = ForkTemplate(recipes.kernels())
         imports = config.agents.imports  # which the person's kernel does not get
-        self.agents_template = template or (ForkTemplate(recipes.kernels(imports)) if imports else self.kernel_template)
-        self._templates = {self.kernel_template, self.agents_template} - {template}
+        self.agents_template = ForkTemplate(recipes.kernels(imports)) if imports else self.kernel_template
         self.keeper = Keeper(config.agents, self.policy, self.contexts, store.session_id)
         cluster = None
         if config.cluster.ray_address:
@@ -131,7 +130,9 @@ class Host:
 
             cluster = Cluster(config, self.policy)
         self.sandboxes = Sandboxes(config.sandbox, self.schemas, cluster)
-        local = LocalRuntimes(self.agents_template, self.policy, self.sandboxes, config.agents.cell_timeout_s)
+        local = LocalRuntimes(
+            self.agents_template, self.policy, self.sandboxes, config.agents.cell_timeout_s, lend_kernels
+        )
         self.runtimes: Runtimes = cluster.runtimes(local) if cluster else local
 
         runtimes = RuntimeAdmission(config.agents.runtime, self.sandboxes.images)
@@ -165,10 +166,11 @@ class Host:
         self.table.update(built_in=collect(built_in, check=False))
 
     async def __aenter__(self) -> Self:
+        templates = {self.kernel_template, self.agents_template}
         if not self.is_recorded:
             self._exits.callback(self.contexts.leave_no_trace)
         # Left in reverse: callers first, then what they use, and the store last of all.
-        parts: list[Any] = [self.store, self.contexts, self.catalog, self.schemas, *self._templates, self.sandboxes]
+        parts: list[Any] = [self.store, self.contexts, self.catalog, self.schemas, *templates, self.sandboxes]
         for part in (*parts, *self.families, self.runtimes, self.tree, self.broker):
             self._exits.push_async_callback(part.close)
         self._exits.callback(self.tree.suspend)

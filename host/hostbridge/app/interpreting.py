@@ -2,9 +2,7 @@
 
 import asyncio
 import contextlib
-import importlib.util
 import os
-import weakref
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -16,22 +14,18 @@ from ..agents.external import ExternalAgent
 from ..agents.tools import Tool
 from ..broker.approval import Approver
 from ..broker.plan import granted
-from ..config import MB, Config, ConfigError
+from ..config import MB, ConfigError
 from ..config.sources import Loaded
-from ..processes import confinement, recipes
-from ..processes.template import ForkTemplate
+from ..processes import confinement
 from ..records.agents import AgentSpec
 from ..util.threads import in_thread
+from . import shared_kernels
 from .host import Host
 
 StrPath = str | os.PathLike[str]
 Files = Iterable[StrPath] | Mapping[str, StrPath | bytes]
 
 _ITS_OWN = ["agent.finish", "agent.wants_json", "context.*", "host.describe", "skills.*"]
-_USUAL_IMPORTS = ("numpy", "pandas")
-# For as long as the process lives, so that a second interpreter is only a fork.
-_templates: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, dict[tuple[str, ...], ForkTemplate]]
-_templates = weakref.WeakKeyDictionary()
 
 
 class Interpreting:
@@ -41,7 +35,9 @@ class Interpreting:
         self.may_spend = config.budget.usd is not None or config.budget.tokens is not None
         handlers = [tool.handler(lambda: self.host.contexts) for tool in tools]
         self.host: Host
-        self.host = host = Host(loaded, handlers, approver, template=_template(config), record=self.may_spend)
+        self.host = host = Host(
+            loaded, handlers, approver, lend_kernels=partial(shared_kernels.lend, config.agents), record=self.may_spend
+        )
         self.may_spend &= host.catalog.default is not None
         self._tools = tools
         self._grants = [*grants, *(entry.name for entry in handlers)]
@@ -118,20 +114,6 @@ def file_name(name: object) -> str:
     if path.is_absolute() or not path.parts or ".." in path.parts:
         raise ValueError(f"{name!r} is no name inside the working folder; write one such as 'data/sales.csv'")
     return str(path)
-
-
-def _template(config: Config) -> ForkTemplate:
-    imports = tuple(config.agents.imports)
-    if "imports" not in config.agents.model_fields_set:
-        imports = tuple(filter(importlib.util.find_spec, _USUAL_IMPORTS))
-    own = _templates.setdefault(asyncio.get_running_loop(), {})
-    return own.get(imports) or own.setdefault(imports, ForkTemplate(recipes.kernels(imports)))
-
-
-async def close_templates() -> None:
-    """For a loop that is about to end."""
-    for template in _templates.pop(asyncio.get_running_loop(), {}).values():
-        await template.close()
 
 
 def _listed(files: Files, limit_mb: float) -> dict[str, Path | bytes]:

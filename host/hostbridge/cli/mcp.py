@@ -30,7 +30,8 @@ def mcp(
     **agents: Any,
 ) -> None:
     """Serve an interpreter and the sandbox to an MCP client on standard input and output."""
-    from ..app.interpreting import Interpreting, close_templates
+    from ..app import shared_kernels
+    from ..app.interpreting import Interpreting
     from ..app.mcp_server import serve
     from ..reports.journal import Journal
 
@@ -40,7 +41,7 @@ def mcp(
 
     async def run() -> None:
         async with contextlib.AsyncExitStack() as exits:
-            exits.push_async_callback(close_templates)
+            exits.push_async_callback(shared_kernels.close)
             with contextlib.redirect_stdout(sys.stderr):  # a handler's file may print
                 loaded = sources.load(config, [settings])
                 interpreting = Interpreting(loaded, [], None, loaded.config.sandbox.grants)

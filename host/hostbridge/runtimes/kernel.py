@@ -19,7 +19,7 @@ from ..records.cells import Cell, CellStatus, Collector
 from .runtime import RuntimeLostError, RuntimeSpec
 
 _SPARES = 6  # a session that has had one child is likely to fan out
-_FIRST_CELL_S = 0.05
+_FIRST_CELL_S = 0.01
 _SETTLE_S = 0.002  # the answer goes out first
 _FILE_TOO_LARGE = re.compile(r"\[Errno 27\]|File size limit exceeded")  # from Python, and from a shell
 
@@ -40,8 +40,11 @@ class ConfinedKernels:
     def new(self) -> "KernelRuntime":
         return KernelRuntime(self)
 
-    def prepare(self) -> None:
+    def want_a_spare(self) -> None:
         self._wanted = max(self._wanted, 1)
+
+    def prepare(self) -> None:
+        self.want_a_spare()
         self._refill()
 
     def _refill(self) -> None:
@@ -70,7 +73,8 @@ class ConfinedKernels:
         self._closed = True
         for starting in self._spares:
             starting.cancel()
-        for spare in await asyncio.gather(*self._spares, return_exceptions=True):
+        spares, self._spares = self._spares, collections.deque()
+        for spare in await asyncio.gather(*spares, return_exceptions=True):
             if isinstance(spare, Kernel):
                 await spare.close()
 

@@ -1,5 +1,6 @@
 """Runtimes on this machine."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -14,9 +15,20 @@ from .runtime import Runtime
 if TYPE_CHECKING:
     from .kernel import ConfinedKernels
 
+Lend = Callable[[Policy], "ConfinedKernels"]
+
 
 class LocalRuntimes:
-    def __init__(self, template: ForkTemplate, policy: Policy, guests: Sandboxes, cell_timeout_s: float) -> None:
+    def __init__(
+        self,
+        template: ForkTemplate,
+        policy: Policy,
+        guests: Sandboxes,
+        cell_timeout_s: float,
+        lend: "Lend | None" = None,
+    ) -> None:
+        """With `lend`, its kernels come from others' template and spares, which outlast it."""
+        self._lend = lend
         self._template = template
         self._policy = policy
         self._guests = guests
@@ -30,11 +42,11 @@ class LocalRuntimes:
             self._kernels.prepare()
 
     async def close(self) -> None:
-        if "_kernels" in vars(self):
+        if "_kernels" in vars(self) and not self._lend:
             await self._kernels.close()
 
     @cached_property
     def _kernels(self) -> "ConfinedKernels":
         from .kernel import ConfinedKernels
 
-        return ConfinedKernels(self._template, self._policy)
+        return self._lend(self._policy) if self._lend else ConfinedKernels(self._template, self._policy)

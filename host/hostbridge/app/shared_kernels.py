@@ -1,0 +1,47 @@
+"""The templates and the spare kernel that all interpreters on one loop share, so that a second one starts at once."""
+
+import asyncio
+import importlib.util
+import weakref
+
+from ..config import AgentsConfig
+from ..processes import recipes
+from ..processes.confinement import Policy
+from ..processes.template import ForkTemplate
+from ..runtimes.kernel import ConfinedKernels
+from ..util.tasks import Tasks
+
+_USUAL_IMPORTS = ("numpy", "pandas")
+
+
+class _Shared:
+    def __init__(self) -> None:
+        self.templates: dict[tuple[str, ...], ForkTemplate] = {}
+        self.last: tuple[ForkTemplate, ConfinedKernels] | None = None  # only the last settings have a spare
+        self.closing = Tasks()
+
+
+_shared: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _Shared] = weakref.WeakKeyDictionary()
+
+
+def lend(config: AgentsConfig, policy: Policy) -> ConfinedKernels:
+    imports = tuple(config.imports)
+    if "imports" not in config.model_fields_set:
+        imports = tuple(filter(importlib.util.find_spec, _USUAL_IMPORTS))
+    shared = _shared.setdefault(asyncio.get_running_loop(), _Shared())
+    template = shared.templates.setdefault(imports, ForkTemplate(recipes.kernels(imports)))
+    if shared.last and (shared.last[0], shared.last[1].policy) == (template, policy):
+        shared.last[1].want_a_spare()  # a program that makes one interpreter needs none
+        return shared.last[1]
+    if shared.last:
+        shared.closing.spawn(shared.last[1].close())
+    shared.last = template, ConfinedKernels(template, policy)
+    return shared.last[1]
+
+
+async def close() -> None:
+    """For a loop that is about to end."""
+    if shared := _shared.pop(asyncio.get_running_loop(), None):
+        await shared.closing.wait()
+        for part in (*(shared.last or ())[1:], *shared.templates.values()):
+            await part.close()
