@@ -16,6 +16,7 @@ _RECENT_NS, _SMALL = 50_000_000, 1 << 18
 
 class Files:
     def __init__(self, folder: Folder) -> None:
+        self.has_any = False  # entry in the folder, when `changed` last looked
         self._folder = folder
         self._seen: dict[str, tuple[tuple[int, ...], int | None]] = {}
 
@@ -23,7 +24,9 @@ class Files:
         """Made or changed since the last call."""
         before, self._seen, now = self._seen, {}, time.time_ns()
         changed = []
-        for name, status in self._folder.look()[0].items():
+        found, *others = self._folder.look()
+        self.has_any = bool(found or any(others))
+        for name, status in found.items():
             stamps = status.st_ino, status.st_size, status.st_mtime_ns
             old_stamps, old_sum = before.get(name, ((), None))
             is_recent = status.st_size <= _SMALL and now - status.st_mtime_ns < _RECENT_NS

@@ -22,12 +22,6 @@ class Folder:
         self.path = path
         self._read: dict[str, tuple[tuple[int, ...], list[str]]] = {}  # large files, and how they looked then
 
-    def is_empty(self) -> bool:
-        try:
-            return all(map(_NOT_ITS_WORK.fullmatch, os.listdir(self.path)))
-        except OSError:
-            return True
-
     def save(self, outbox: Outbox, room: int) -> dict[str, Any]:
         """The smallest first, so that one large file does not crowd out the rest."""
         found, folders, left_out = self.look(outbox.pause)

@@ -59,8 +59,9 @@ class Variables:
 
     def after_cell(self) -> dict[str, Any]:
         """The files that it changed, and whether a save could have anything in it."""
-        holds = bool(self._own()) or not self._original.surely_intact() or not self._folder.is_empty()
-        return {"holds_anything": holds, "files": self._files.changed()}
+        files = self._files.changed()
+        holds = self._files.has_any or bool(self._own()) or not self._original.surely_intact()
+        return {"holds_anything": holds, "files": files}
 
     def operate(self, request: dict[str, Any]) -> envelopes.Envelope:
         operations: dict[str, Any] = {"give": self._give, "get": self._get, "save": self._save, "load": self._load}

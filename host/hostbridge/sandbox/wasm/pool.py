@@ -123,6 +123,7 @@ class Pool:
                 "folders": {"/tmp": str(folder / "tmp"), **workspace},
                 "image": spec.image and str(spec.image),
                 "makes_image": spec.makes_image,
+                "rehearses": spec.cell_s is None,  # an agent's guest has a model's reply to wait for anyway
                 "memory_bytes": config.memory_mb * MB,
                 "max_bytes": int(config.files.max_mb * MB),
                 "max_files": config.files.max_files,

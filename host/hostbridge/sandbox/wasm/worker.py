@@ -75,7 +75,7 @@ class Worker:
         elif self._setup["makes_image"]:
             guest.align()
         guest.warm("/workspace" if "/workspace" in self._folders else "/tmp")
-        if not image and not self._has_packet(0):
+        if not image and self._setup["rehearses"] and not self._has_packet(0):
             guest.execute(packets.REHEARSAL)
         fresh, unread = True, 0
         while True:
