@@ -32,7 +32,8 @@ def install(shell: Any) -> None:
         return None
 
     shell.system = system
-    shell.find_cell_magic("script")  # loads IPython's own now, so that they do not replace these later
+    # Without these two, which would replace ours when IPython comes to load its own.
+    shell.config.ScriptMagics.script_magics = ["perl", "ruby", "python", "python2", "python3", "pypy"]
     for program in ("bash", "sh"):
         shell.register_magic_function(partial(script, program), "cell", program)
 
