@@ -1,17 +1,20 @@
 """All that happens in a session, as one stream. The store, the live displays and a Run's log each listen to it."""
 
+from __future__ import annotations
+
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from hostbridge_protocol.errors import HostError
 from hostbridge_protocol.runs import Receipt
 
-from .cells import Cell, Collector
-from .messages import Message, Prompt, Reply
-from .rows import AgentRow
-from .usage import Usage
+if TYPE_CHECKING:  # a lone Run publishes events too, and should not pay for importing these
+    from .cells import Cell, Collector
+    from .messages import Message, Prompt, Reply
+    from .rows import AgentRow
+    from .usage import Usage
 
 
 class AgentChanged(NamedTuple):
@@ -176,7 +179,7 @@ class Events:
 
     __slots__ = ("_listeners", "_outer")
 
-    def __init__(self, outer: "Events | None" = None) -> None:
+    def __init__(self, outer: Events | None = None) -> None:
         self._listeners: dict[type, list[Callable[[Any], object]]] = {}
         self._outer = outer
 
