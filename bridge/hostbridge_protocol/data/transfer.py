@@ -52,11 +52,11 @@ def pieces(facts: dict[str, Any], chunks: Iterable[Chunk | str]) -> Iterator[dic
 
 async def put(request: Request, facts: dict[str, Any], chunks: list[Any], shared: bool = True) -> str:
     """Returns the handle. One that is not `shared` need not be its content's hash."""
-    if facts["kind"] == "data" and (size := sum(map(len, chunks))) > PIECE:
+    if (size := sum(map(len, chunks))) > PIECE:
         with contextlib.suppress(OSError):  # a kernel may not see the host's disk; of a full one the pieces will tell
             if folder := await request("context.folder", {}):
                 return await _place(request, facts, chunks, folder)
-            if name := await _pour(request, chunks, size, shared):
+            if facts["kind"] == "data" and (name := await _pour(request, chunks, size, shared)):
                 return str(await request("context.put", {**facts, "data": b"", "upload": name}))
     name = None
     for payload in pieces(facts, chunks):
@@ -89,21 +89,28 @@ async def _tap(request: Request, handle: str, data: memoryview, at: int) -> int:
         return reading.readinto(data[at:])
 
 
-async def _place(request: Request, facts: dict[str, Any], chunks: list[Chunk], folder: str) -> str:
-    def digest() -> str:
-        state = hasher("data")
-        for chunk in chunks:
-            state.update(chunk)
-        return f"data-{state.hexdigest()}"
-
+async def _place(request: Request, facts: dict[str, Any], chunks: list[Any], folder: str) -> str:
+    facts = dict(facts)
+    state, hashing = hasher(kind := facts.pop("kind")), None
     with tempfile.NamedTemporaryFile(dir=folder, prefix=DRAFT) as file:
         with library("concurrent.futures").ThreadPoolExecutor(1) as thread:
-            handle = thread.submit(digest)
-            file.writelines(chunks)
+            for part in _encoded(chunks):
+                if hashing and kind == "text":  # or all of it would pile up, encoded
+                    hashing.result()
+                hashing = thread.submit(state.update, part)
+                file.write(part)
             file.flush()
-        facts = {key: fact for key, fact in facts.items() if key != "kind"}
-        await request("context.place", facts | {"handle": handle.result(), "draft": os.path.basename(file.name)})
-    return str(handle.result())
+        handle = f"{kind}-{state.hexdigest()}"
+        await request("context.place", facts | {"handle": handle, "draft": os.path.basename(file.name)})
+    return handle
+
+
+def _encoded(chunks: list[Any]) -> Iterator[Chunk]:
+    for chunk in chunks:
+        if isinstance(chunk, str):
+            yield from (chunk[at : at + PIECE].encode("utf-8", "surrogatepass") for at in range(0, len(chunk), PIECE))
+        else:
+            yield chunk
 
 
 async def fetch(request: Request, handle: str, limit: int | None = None) -> Fetched:

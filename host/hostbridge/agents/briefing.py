@@ -16,7 +16,7 @@ from hostbridge_protocol.views.table import summary
 
 from ..broker.plan import Plan
 from ..broker.table import Table
-from ..config import Config
+from ..config import MB, Config
 from ..models.catalog import Catalog
 from ..processes import confinement
 from ..records.agents import AgentSpec, ContextRef
@@ -43,6 +43,7 @@ class Briefing(NamedTuple):
     opens_with_a_message: bool = False  # a conversation's first message takes the place of a prompt in `task`
     request: str = ""  # the message that it is answering, if that is not its task
     here: bool = False  # its cells run in the person's kernel
+    may_not_fit: bool = False  # its context, into its runtime
 
 
 class Briefings(NamedTuple):
@@ -69,7 +70,7 @@ class Briefings(NamedTuple):
         shows_all = spec.context is None or (shown["whole"] and shown["preview"] in text)
         size = spec.context.size if spec.context else None
         facts = action == "fence", spec.thinking, size, shows_all, window, spec.conversation, "", here
-        return Briefing(system, text, prompt, *facts)
+        return Briefing(system, text, prompt, *facts, _may_not_fit(spec.context, about["memory_mb"]))
 
     async def of_an_interpreter(
         self, spec: AgentSpec, plan: Plan, tools: Mapping[str, dict[str, Any]], files: list[str]
@@ -131,6 +132,13 @@ class Briefings(NamedTuple):
             ],
             "built_in": [name for name in plan.handlers if name in self.table.built_in],
         }
+
+
+def _may_not_fit(context: ContextRef | None, memory_mb: int) -> bool:
+    """A text takes at most five times its size while it is read. Objects can take any amount."""
+    if context and context.kind in ("text", "bytes"):
+        return context.size * 10 > memory_mb * MB
+    return context is not None and context.size > 8 * MB
 
 
 def _shown(context: ContextRef | None, short: bool, most_chars: int) -> dict[str, Any]:

@@ -25,7 +25,6 @@ from .transcript import Transcript
 
 _SHOWN_CHARS = 400
 _SHORTEST_TRANSCRIPT = 1000
-_LARGE_CONTEXT_BYTES = 8 << 20
 _MOST_REPEATS = 3
 
 Complete = Callable[[Prompt, OnText | None], Awaitable[Reply]]
@@ -240,7 +239,7 @@ class Conversation:
         if self._steps == self._last_step and len(self.messages) > 1:
             self.say(self._prompts.notice("last_turn"))
         # No call is paid for if the runtime is known to have failed, or may yet fail to hold the context.
-        if self._runner.start() or (self.briefing.context_bytes or 0) > _LARGE_CONTEXT_BYTES:
+        if self._runner.start() or self.briefing.may_not_fit:
             await self._runner.ready()
         try:
             message = await self._ask_model()
