@@ -29,6 +29,7 @@ def adapt(shell: Any, api: CellApi) -> None:
     shell.set_custom_exc((BaseException,), _show_own_frames)
     shell_commands.install(shell)
     figures.install(shell)
+    _format_plain_values_at_once(shell.display_formatter)
     _allow_nested_loops()
     report = threading.excepthook
     threading.excepthook = lambda hook: None if hook.exc_type is Finished else report(hook)
@@ -49,6 +50,19 @@ def _serve_operations(shell: Any, variables: Variables) -> None:
     kernel.do_execute = do_execute
     kernel.shell_handlers[keeping.REQUEST] = operate
     shell.register_magic_function(lambda handle: variables.take_context(handle), "line", "fetch_context")
+
+
+def _format_plain_values_at_once(formatter: Any) -> None:
+    """Asking each of a dozen formatters in turn is a seventh of a small cell's time."""
+    in_every_form, as_text = formatter.format, formatter.formatters["text/plain"]
+
+    def formatted(value: Any, *rest: Any, **options: Any) -> Any:
+        is_plain = type(value) in (bool, int, float, str) and not rest and not any(options.values())
+        if is_plain and (text := as_text(value)) is not None:
+            return {"text/plain": text}, {}
+        return in_every_form(value, *rest, **options)
+
+    formatter.format = formatted
 
 
 def _show_own_frames(shell: Any, kind: type[BaseException], error: BaseException, traceback: Any, **_: Any) -> None:

@@ -71,6 +71,11 @@ def _unread(descriptor: int) -> bool:
 class CappedSession(Session):
     """Shortens a huge display, value or error before it is encoded, whichever thread or library sends it."""
 
+    def send(self, stream: Any, msg_or_type: Any, content: Any = None, *rest: Any, **more: Any) -> Any:
+        if msg_or_type == "status" and content == {"execution_state": "busy"}:
+            return None  # the host has just asked, so it knows
+        return super().send(stream, msg_or_type, content, *rest, **more)
+
     def serialize(self, msg: dict[str, Any], ident: list[bytes] | bytes | None = None) -> list[bytes]:
         kind, content = msg["header"]["msg_type"], msg.get("content")
         if isinstance(content, dict):

@@ -3,11 +3,13 @@
 import atexit
 import contextlib
 import importlib
+import inspect
 import logging
 import socket
 import sys
 import warnings
 
+from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
 from . import app
@@ -29,6 +31,8 @@ def preload() -> None:
     for name in _LATE_IMPORTS.split():
         with contextlib.suppress(ImportError):  # only the speed of a start depends on these
             importlib.import_module(name)
+    # ipykernel asks for it at every cell.
+    vars(InteractiveShell.run_cell_async)["__signature__"] = inspect.signature(InteractiveShell.run_cell_async)
 
 
 def main(lifeline: socket.socket, connection_file: str, confined: bool) -> None:

@@ -83,7 +83,7 @@ async def test_one_copy_of_a_large_context_serves_many_children(open_tree):
     session = await open_tree("sandbox")
     code = "import asyncio; text = 'x' * 5_000_000\nasks = [rlm.ask('finish(len(context))', context=text) for _ in range(4)]"
     assert await value(session, f"{code}\nawait asyncio.gather(*asks)") == [5_000_000] * 4
-    assert (await capabilities(session)).count("context.place") == 1  # pieces
+    assert (await capabilities(session)).count("context.place") == 1
     assert len(list((session._host.store.folder / "contexts").iterdir())) == 1
 
 
