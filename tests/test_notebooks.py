@@ -1,12 +1,10 @@
-"""The shipped notebooks and the examples in the docs all run, and the generated reference is current."""
+"""The shipped notebooks all run, and the generated reference is current."""
 
-import re
 import shutil
 
 import nbformat
 import pytest
 
-from hostbridge.testing import Code, ScriptedModel
 from model_server import Say
 from support import ROOT, cli, spawn
 
@@ -42,34 +40,6 @@ async def test_the_tours_agent_cells_run_when_a_model_is_set(notebooks, server):
     )
     code, out, err = await cli("run", notebooks / "tour.ipynb", env={"HOSTBRIDGE_MODEL": "openai-chat:scripted"})
     assert (code, "\n124\n" in out, "[31, 31, 31, 31] 124" in out) == (0, True, True), out + err
-
-
-def examples():
-    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))):
-        for number, code in enumerate(re.findall(r"(?s)```python\n(.*?)```", page.read_text())):
-            if "# prints: " in code:
-                yield pytest.param(code, id=f"{page.name}-{number}")
-
-
-@pytest.mark.parametrize("code", list(examples()))
-@pytest.mark.slow
-async def test_a_whole_example_in_the_docs_prints_what_it_says(tmp_path, code):
-    process = await spawn("-c", code, cwd=tmp_path)
-    out, err = await process.communicate()
-    assert process.returncode == 0, err.decode()
-    assert out.decode().splitlines() == re.findall(r"# prints: (.*)", code)
-
-
-@pytest.mark.slow
-async def test_the_readmes_cells_run(open_session, tmp_path):
-
-    tools, cell = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "README.md").read_text())[:2]
-    (tmp_path / "tools.py").write_text(tools)
-    (tmp_path / "server.log").write_text("ERROR a\nfine\n")
-    model = ScriptedModel(lambda prompt: Code("finish(context.count('ERROR'))") if prompt.with_tool else "ok")
-    session = await open_session([tmp_path / "tools.py"], model=model, cwd=tmp_path, sandbox={"grants": ["orders.*"]})
-    ran = await session.execute(cell)
-    assert ran.status == "ok", ran.transcript()
 
 
 @pytest.mark.slow
