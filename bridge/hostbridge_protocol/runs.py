@@ -47,6 +47,8 @@ class WorkspaceReport:
 
 @dataclass
 class RunResponse:
+    """The outcome of a Run. `result` is its value if `status` is `ok`, and else `error` says what went wrong."""
+
     run_id: str
     status: Status = "failed"
     started: bool = False
@@ -70,6 +72,7 @@ class RunResponse:
 
     def to_dict(self) -> dict[str, Any]:
         # Not `asdict`, which would copy the result item by item.
+        """The same fields as plain data, as a cell gets them."""
         return {
             **vars(self),
             "error": self.error and dict(vars(self.error)),
@@ -79,6 +82,7 @@ class RunResponse:
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> "RunResponse":
+        """The reverse of `to_dict`."""
         nested = {
             "error": data["error"] and RunError(**data["error"]),
             "receipts": [Receipt(**receipt) for receipt in data["receipts"]],

@@ -40,6 +40,7 @@ class ScriptedModel:
         self._delay_s = delay_s
 
     async def complete(self, prompt: Prompt, on_text: OnText | None) -> Reply:
+        """The script's reply to this prompt. Raises ModelError if a list has run out."""
         self.prompts.append(prompt)
         await asyncio.sleep(self._delay_s)
         step = sum(message.role == "assistant" for message in prompt.messages)
@@ -60,6 +61,7 @@ class ScriptedModel:
         return Reply(message, prompt.size() // 4, message.size() // 4)
 
     def cost(self, reply: Reply) -> float | None:
+        """Nothing, so that it also works under `budget.usd`."""
         return 0.0
 
     async def close(self) -> None:

@@ -17,12 +17,15 @@ class Family:
         self.agents = agents
 
     def handlers(self) -> list[Handler]:
+        """What it adds to the table: by default, its `@handler` methods."""
         return list(handlers_in(self))
 
     def problems(self) -> list[str]:
+        """What is wrong with its set-up, one line each, for `%host`."""
         return []
 
     def caller(self, ctx: Context) -> Agent:
+        """The agent that made a request."""
         return self.agents[ctx.agent_id or ""]
 
     def driven(self, ctx: Context, what: str) -> Agent:

@@ -215,6 +215,7 @@ class Interpreter(_Base):
         return self._block(lambda place: self._core.describe())
 
     def close(self) -> None:
+        """End the runtime, and remove its working folder. Leaving a `with` block does this."""
         self._block(lambda place: self._core.close())
 
     def _use(self, work: Callable[[ExternalAgent], Awaitable[T]]) -> T:
@@ -250,21 +251,27 @@ class AsyncInterpreter(_Base):
         return await self._await(partial(self._core.run, code, variables, timeout))
 
     async def get(self, name: str) -> Any:
+        """A copy of a variable."""
         return await self._use(lambda agent: agent.get(name))
 
     async def read(self, name: str | os.PathLike[str]) -> bytes:
+        """A file of the working folder."""
         return await self._use(lambda agent: agent.read(file_name(name)))
 
     async def write(self, name: str | os.PathLike[str], data: bytes | str) -> None:
+        """Put a file into the working folder."""
         await self._use(lambda agent: agent.write(file_name(name), _encoded(data)))
 
     async def reset(self) -> None:
+        """Begin again, with no variables and only the first `files`."""
         await self._use(ExternalAgent.reset)
 
     async def describe(self) -> str:
+        """As `Interpreter.describe`."""
         return await self._await(lambda place: self._core.describe())
 
     async def close(self) -> None:
+        """As `Interpreter.close`."""
         await asyncio.shield(self._await(lambda place: self._core.close()))
 
     async def _use(self, work: Callable[[ExternalAgent], Awaitable[T]]) -> T:

@@ -71,6 +71,7 @@ class Sandbox:
         return home.block(self.run(code, **options), self._door)
 
     def prepare_sync(self, setup_code: str, *, inputs: Any = None) -> "Image":
+        """`prepare` for plain functions and threads."""
         self._open()
         return home.block(self.prepare(setup_code, inputs=inputs), self._door)
 
@@ -124,7 +125,7 @@ class Sandbox:
 class Image:
     """Prepared state. Each Run on it starts from a private copy-on-write view."""
 
-    name: str  # a hash of the artifact, the setup and its inputs
+    name: str  #: a hash of the artifact, the setup and its inputs
     _sandbox: Sandbox = field(repr=False)
 
     async def run(self, code: str | AsyncIterable[str], **options: Any) -> RunResponse:
@@ -132,7 +133,9 @@ class Image:
         return await self._sandbox.run(code, image=self.name, **options)
 
     def run_sync(self, code: str, **options: Any) -> RunResponse:
+        """As `Sandbox.run_sync`."""
         return self._sandbox.run_sync(code, image=self.name, **options)
 
     def release(self) -> None:
+        """Free it. No later Run can start from it."""
         self._sandbox._open().images.release(self.name)

@@ -14,12 +14,14 @@ _log = logging.getLogger("hostbridge")
 
 @dataclass(frozen=True)
 class ApprovalRequest:
+    """What an approver is shown: the request's `type` and `arguments`, and who makes it."""
+
     type: str
     arguments: dict[str, Any]
     agent_id: str | None = None
     run_id: str | None = None
     cell_source: str | None = None
-    caller: str = "Your cell"  # who asks, in words
+    caller: str = "Your cell"  #: who asks, in words
 
 
 Approver = Callable[[ApprovalRequest], Awaitable[bool]]

@@ -51,6 +51,7 @@ class Context:
 
     @property
     def cell_id(self) -> str | None:
+        """The id of the calling cell, as the caller reports it."""
         return self._origin.cell and self._origin.cell.id
 
     @property

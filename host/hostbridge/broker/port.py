@@ -8,9 +8,13 @@ from .backlog import Send
 
 
 class Port(Protocol):
-    def submit(self, call_id: str, data: Envelope, send: Send) -> None: ...
+    """Where a runtime passes the requests of its code."""
 
-    def cancel(self, call_id: str) -> None: ...
+    def submit(self, call_id: str, data: Envelope, send: Send) -> None:
+        """Start a request. `send` is given its events, and then its one reply."""
+
+    def cancel(self, call_id: str) -> None:
+        """Its caller no longer waits for that request."""
 
     def cancel_all(self) -> None:
         """The runtime has gone."""

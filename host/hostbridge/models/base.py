@@ -64,6 +64,8 @@ def refused(name: str, reason: str, counts: Reply | None, billed: bool = False) 
 
 
 class Model(Protocol):
+    """What `Session(model=...)` takes in place of a name. The host does the retries and the accounting."""
+
     name: str
     context_tokens: int | None
 
@@ -73,4 +75,5 @@ class Model(Protocol):
     def cost(self, reply: Reply) -> float | None:
         """In dollars; None if the price is not known."""
 
-    async def close(self) -> None: ...
+    async def close(self) -> None:
+        """Release its connections."""

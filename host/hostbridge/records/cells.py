@@ -36,19 +36,21 @@ class Cell:
     outputs: list[Output] = field(default_factory=list)
     error: CellError | None = None
     lost_state: bool = False
-    files: list[str] = field(default_factory=list)  # of a confined runtime's working folder: made or changed by it
+    files: list[str] = field(default_factory=list)  #: of a confined runtime's working folder: made or changed by it
     # The rest is for an interpreter's cells.
     images: list[ImageBytes] = field(default_factory=list, repr=False)
-    report: str = field(default="", repr=False)  # all that a model should be told of it
-    finished: bool = False  # it ended in `finish(answer)`
+    report: str = field(default="", repr=False)  #: all that a model should be told of it
+    finished: bool = False  #: it ended in `finish(answer)`
     answer: Any = None
 
     @property
     def stdout(self) -> str:
+        """What it printed."""
         return "".join(output["text"] for output in self.outputs if output.get("name") == "stdout")
 
     @property
     def stderr(self) -> str:
+        """What it wrote to standard error."""
         return "".join(output["text"] for output in self.outputs if output.get("name") == "stderr")
 
     @property
@@ -71,6 +73,7 @@ class Cell:
             self.files = [name for name in names[:MOST_CHANGED] if isinstance(name, str) and len(name) < 4096]
 
     def fail(self, status: CellStatus, kind: str, message: str, traceback: str = "") -> None:
+        """For a runtime: end it with that status, and add the error to its outputs."""
         self.status, self.error = status, CellError(kind, message, traceback)
         lines = (traceback or f"{kind}: {message}").splitlines()
         self.outputs.append({"output_type": "error", "ename": kind, "evalue": message, "traceback": lines})

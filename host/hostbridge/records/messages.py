@@ -34,9 +34,11 @@ class Image(NamedTuple):
 
 
 class ToolCall(NamedTuple):
+    """A model's call of a tool."""
+
     id: str
     name: str
-    arguments: str  # JSON, as the model wrote it
+    arguments: str  #: JSON, as the model wrote it
 
 
 Part = Text | Image | ToolCall
@@ -57,11 +59,11 @@ class Message:
     parts: tuple[Part, ...]
     call_id: str | None
     fenced: bool
-    ran: bool  # a `tool` message whose cell was started
+    ran: bool  #: a `tool` message whose cell was started
     final: bool
     truncated: bool
-    interim: bool  # the model only remarked on its work: this is not its answer
-    native: Any  # the provider's own form of a reply, kept where it must be sent back unchanged
+    interim: bool  #: the model only remarked on its work: this is not its answer
+    native: Any  #: the provider's own form of a reply, kept where it must be sent back unchanged
 
     def __init__(
         self,
@@ -84,14 +86,17 @@ class Message:
 
     @property
     def text(self) -> str:
+        """Its text parts, joined."""
         return "".join([part.text for part in self.parts if isinstance(part, Text)])
 
     @property
     def calls(self) -> list[ToolCall]:
+        """The tool calls among its parts."""
         return [part for part in self.parts if isinstance(part, ToolCall)]
 
     @property
     def images(self) -> list[Image]:
+        """The images among its parts."""
         return [part for part in self.parts if isinstance(part, Image)]
 
     def size(self) -> int:
@@ -121,6 +126,7 @@ class Message:
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Self:
+        """The reverse of `to_dict`."""
         parts = [
             Text(part) if isinstance(part, str) else Image(part[0], base64.b64decode(part[1]))
             for part in data.get("parts", ())
@@ -131,21 +137,24 @@ class Message:
 
 @dataclass(frozen=True)
 class Prompt:
+    """All that one model call sends. `with_tool` says whether the model is offered the `python` tool."""
+
     system: str
     messages: Sequence[Message]
     with_tool: bool = False
     thinking: Thinking | None = None
     temperature: float | None = None
     max_tokens: int | None = None
-    most_input_tokens: int | None = None  # a tighter bound than `size`, where a provider has counted most of it
-    output_schema: Any = None  # for a provider that can hold a reply to one
+    most_input_tokens: int | None = None  #: a tighter bound than `size`, where a provider has counted most of it
+    output_schema: Any = None  #: for a provider that can hold a reply to one
     # What later prompts will begin with: the system prompt and `shared`, or all of this one.
     cache: Literal["prefix", "all"] | None = None
     shared_parts: int = 0
-    needs_images: bool = False  # they are what is asked about, so no text may stand in for them
+    needs_images: bool = False  #: they are what is asked about, so no text may stand in for them
 
     @property
     def images(self) -> list[Image]:
+        """Those of all its messages, in order."""
         return [part for message in self.messages for part in message.parts if isinstance(part, Image)]
 
     @property
@@ -164,15 +173,19 @@ class Prompt:
 
 @dataclass(frozen=True)
 class Reply:
+    """What one model call gives back, with the provider's counts of tokens."""
+
     message: Message
-    input_tokens: int | None = None  # None if the provider did not say
+    input_tokens: int | None = None  #: None if the provider did not say
     output_tokens: int | None = None
     cache_read_tokens: int = 0
     cache_write_tokens: int = 0
 
     def to_dict(self) -> dict[str, Any]:
+        """As plain data, for the store."""
         return {**vars(self), "message": self.message.to_dict()}
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Self:
+        """The reverse of `to_dict`."""
         return cls(**{**data, "message": Message.from_dict(data["message"])})

@@ -12,18 +12,19 @@ class Usage:
     cancelled, lost in a crash) is charged as `unconfirmed`; budgets count both."""
 
     calls: int = 0
-    input_tokens: int = 0  # with those that were read from a cache or written to one
+    input_tokens: int = 0  #: with those that were read from a cache or written to one
     output_tokens: int = 0
     usd: float = 0.0
     unconfirmed_tokens: int = 0
     unconfirmed_usd: float = 0.0
     cache_read_tokens: int = 0
     cache_write_tokens: int = 0
-    replayed_calls: int = 0  # answered from the store. They cost nothing, and no budget counts them.
-    replayed_usd: float = 0.0  # what those cost when they were made
+    replayed_calls: int = 0  #: answered from the store. They cost nothing, and no budget counts them.
+    replayed_usd: float = 0.0  #: what those cost when they were made
 
     @property
     def tokens(self) -> int:
+        """Input, output and unconfirmed tokens together, as `budget.tokens` counts them."""
         return self.input_tokens + self.output_tokens + self.unconfirmed_tokens
 
     def __add__(self, other: "Usage") -> "Usage":

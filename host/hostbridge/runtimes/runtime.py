@@ -25,7 +25,9 @@ class RuntimeLostError(HostError):
 
 
 class Runtime(Protocol):
-    holds_anything: bool  # to save, as its last cell said
+    """A long-lived place to run cells, whose variables stay from one to the next."""
+
+    holds_anything: bool  #: to save, as its last cell said
 
     @property
     def alive(self) -> bool:
@@ -43,7 +45,8 @@ class Runtime(Protocol):
     async def time_out(self, status: CellStatus = "timeout") -> None:
         """End the running cell, by whatever it takes. It then has that status."""
 
-    async def close(self) -> None: ...
+    async def close(self) -> None:
+        """End it, and remove its files."""
 
 
 class Runtimes(Protocol):

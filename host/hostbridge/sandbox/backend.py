@@ -36,7 +36,9 @@ class GuestSpec(NamedTuple):
 
 
 class Guest(Protocol):
-    evidence: dict[str, Any]  # what `execution_ref` says of it; complete after `close`
+    """One isolated Python, as the host drives it."""
+
+    evidence: dict[str, Any]  #: what `execution_ref` says of it; complete after `close`
 
     async def execute(self, request: values.Packed, port: Port, on_output: OnOutput, last: bool) -> Envelope:
         """Run code and return what the guest reports, unchecked. HostError if the guest is lost.
@@ -52,10 +54,13 @@ class Guest(Protocol):
 
 
 class Backend(Protocol):
+    """A place that provides guests: this machine's workers, native processes or a cluster."""
+
     async def prepare(self, on_step: OnStep | None = None) -> Prepared:
         """Verify the artifact, building it if need be."""
 
     async def acquire(self, spec: GuestSpec) -> Guest:
         """A guest that nobody has used."""
 
-    async def close(self) -> None: ...
+    async def close(self) -> None:
+        """End its workers."""

@@ -95,10 +95,12 @@ class Capsule:
 
     @property
     def files(self) -> list[str]:
+        """The relative paths of its files, sorted."""
         return sorted(self.manifest.files)
 
     @property
     def changes(self) -> Changes:
+        """The paths that the Run `added`, `modified` and `deleted`."""
         return self.manifest.changes
 
     def read(self, name: str) -> bytes:
@@ -110,6 +112,7 @@ class Capsule:
         return content.getvalue()
 
     def verify(self) -> None:
+        """Check every file against the manifest. Raises a ValueError if one is missing or damaged."""
         self._copy_out(lambda name: contextlib.nullcontext())
 
     def extract(self, folder: str | os.PathLike[str], *, changed_only: bool = False) -> list[Path]:
