@@ -22,6 +22,7 @@ class Given(Fields):
 
     variables: dict[str, tuple[ContextRef, int]] = {}  # noqa: RUF012
     arrivals: list[tuple[str, int]] = []  # noqa: RUF012
+    handles: list[str] = []  # noqa: RUF012  # of the arrivals; store format 2 has none
 
 
 class Elsewhere(Fields):
@@ -56,6 +57,7 @@ class Variables:
             given = self._agent.load(Given)
             given.variables |= {name: (reference, self.runner.count) for name, reference in variables.items()}
             given.arrivals += [(name, self.runner.count) for name in variables]
+            given.handles += [reference.handle for reference in variables.values()]
             self._agent.save(given)
 
     async def get(self, name: str) -> Any:

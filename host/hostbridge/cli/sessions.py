@@ -26,6 +26,7 @@ from .common import PATH, brief_errors, config_options, echo
 
 _UNITS = {"s": 1, "h": 3600, "d": 86_400, "w": 604_800}  # no `m`, which may be meant as minutes or as months
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+_unredacted_option = click.option("--unredacted", is_flag=True, help="Keep what looks like a key or a password.")
 
 
 @contextlib.contextmanager
@@ -47,7 +48,7 @@ def list_sessions(limit: int, as_json: bool) -> None:
     with _store() as database:
         found = History(database).sessions(limit)
     if as_json:
-        echo(values.printable(list(map(record.summary, found)), indent=2))
+        echo(values.printable(record.summaries(found), indent=2))
         return
     for one in found:
         echo(f"{one.id}  {one.status:11}  {usage_text(one.usage.to_dict()):36}  {one_line(one.prompt, 60)}")
@@ -56,13 +57,14 @@ def list_sessions(limit: int, as_json: bool) -> None:
 @sessions.command()
 @click.argument("session_id", metavar="ID")
 @_json_option
-def show(session_id: str, as_json: bool) -> None:
+@_unredacted_option
+def show(session_id: str, as_json: bool, unredacted: bool) -> None:
     """A session's tree. The JSON also has every message, cell, receipt and model call."""
     with _store() as database:
         history = History(database)
         session_id = history.find(session_id)
         if as_json:
-            sys.stdout.writelines(record.pieces(history, session_id))
+            sys.stdout.writelines(record.pieces(history, session_id, not unredacted))
         else:
             from ..reports import export
 

@@ -9,12 +9,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from hostbridge_protocol.errors import describe
 from hostbridge_protocol.text import one_line
 
 from ..config import Config, NamedModel
 from ..records.events import Commit, Events, ModelCallEnded, ModelCallStarted, Stalled, Wait
 from ..records.messages import Prompt, Reply
-from ..records.rows import Recorded
+from ..records.rows import Endpoint, Failure, Recorded
 from ..records.usage import Usage
 from ..util.secrets import redact
 from . import allowance, prefixes, progress
@@ -34,6 +35,8 @@ _FIRST_BACKOFF_S = 0.25
 _LONGEST_BACKOFF_S = 60
 _TRIES_AT_THE_FRONT = 3
 _FREE = Usage()
+_STOPPED = Failure("cancelled", "the call was stopped before its reply")
+_CAPPED = Failure("output_truncated", "the reply met the cap that the budget had set, and is asked for again")
 
 
 class Account(NamedTuple):
@@ -198,9 +201,10 @@ class ModelCalls:
         # A stream shows how far a reply had got when it was stopped, and when the cache begins to hold its prompt.
         streamed = bool(call.on_text or self._ledger.caps_output or prompt.cache)
         call_id, spent, reply, sent = os.urandom(12).hex(), _FREE, None, False
+        failure: Failure | None = _STOPPED
         try:
             facts = call_id, call.account.agent_id, call.name, call.key, unconfirmed(_LOST_TOKENS), prompt
-            self._events.publish(ModelCallStarted(*facts, in_conversation=call.on_text is not None))
+            self._events.publish(ModelCallStarted(*facts, call.on_text is not None, self._endpoint(call.name)))
             await self._commit()
             call.governor.sent(ticket)
             progress.current.set(seen := progress.Progress(streamed, on_taken, on_counted))
@@ -217,12 +221,13 @@ class ModelCalls:
             caps.saw(given.output_tokens or 0)
             met_the_cap = given.message.truncated and (given.output_tokens or 0) >= 0.9 * reservation.max_tokens
             if met_the_cap and own_cap and self._could_go_on(call, reservation, bound):
-                call.cut_at = reservation.max_tokens
+                call.cut_at, failure = reservation.max_tokens, _CAPPED
                 raise _Again
             if given.message.interim and not given.message.truncated and call.on_text is None:
                 raise ModelError(f"{call.name} only remarked on its work, with no answer", retry_after=0, counts=given)
-            reply = given
+            reply, failure = given, None
         except ModelError as error:
+            failure = Failure(error.code, redact(encodable(str(error))))
             counted = charges.counted(error.counts)
             spent, sent = counted or _FREE, error.billed and not counted
             if own_cap and error.cap_too_large and caps.too_large(reservation.max_tokens):
@@ -232,11 +237,16 @@ class ModelCalls:
             raise
         except TimeoutError:
             late = f"{call.name} did not finish within {self._config.timeout_s:g} s (models.timeout_s)"
+            failure = Failure("timeout", late)
             raise ModelError(late, "timeout", retry_after=0) from None
+        except Exception as error:
+            if not isinstance(error, _Again):
+                failure = Failure("model_error", redact(encodable(describe(error))))
+            raise
         finally:
             spent = unconfirmed(seen.output_tokens()) if sent else spent
             self._ledger.settle(reservation, spent)
-            self._end(call_id, call.account, spent, reply)
+            self._end(call_id, call.account, spent, reply, failure)
         if met_the_cap and reservation.was_cut and call.on_text is None:  # an agent's next step meets the budget itself
             wanted = call.prompt.max_tokens or caps.bounds(prompt, call.window, bound)[0]
             raise self._ledger.cut_short(bound, reservation.max_tokens, wanted, charges.worst_usd)
@@ -258,14 +268,21 @@ class ModelCalls:
     def _replay(self, name: str, account: Account, prompt: Prompt, recorded: Recorded, in_conversation: bool) -> Reply:
         call_id, nominal = os.urandom(12).hex(), Usage(replayed_calls=1, replayed_usd=recorded.usd)
         reply = clean_reply(recorded.reply, prompt)
-        self._events.publish(ModelCallStarted(call_id, account.agent_id, name, "", nominal, prompt, in_conversation))
+        facts = call_id, account.agent_id, name, "", nominal, prompt
+        self._events.publish(ModelCallStarted(*facts, in_conversation, self._endpoint(name)))
         self._ledger.add(nominal)
         self._end(call_id, account, nominal, reply)
         return reply
 
-    def _end(self, call_id: str, account: Account, spent: Usage, reply: Reply | None) -> None:
+    def _endpoint(self, name: str) -> Endpoint | None:
+        settings = self._catalog.settings(name)
+        return None if settings.model == name else Endpoint(settings.model, settings.base_url)
+
+    def _end(
+        self, call_id: str, account: Account, spent: Usage, reply: Reply | None, failure: Failure | None = None
+    ) -> None:
         self._events.publish(
-            ModelCallEnded(call_id, account.agent_id, spent, reply, self._ledger.seconds, account.wait)
+            ModelCallEnded(call_id, account.agent_id, spent, reply, self._ledger.seconds, account.wait, failure)
         )
 
     def _governor(self, name: str, model: Model) -> Governor:

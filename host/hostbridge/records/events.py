@@ -13,12 +13,20 @@ from hostbridge_protocol.runs import Receipt
 if TYPE_CHECKING:  # a lone Run publishes events too, and should not pay for importing these
     from .cells import Cell, Collector
     from .messages import Message, Prompt, Reply
-    from .rows import AgentRow
+    from .rows import AgentRow, Endpoint, Failure
     from .usage import Usage
 
 
 class AgentChanged(NamedTuple):
     agent: AgentRow
+
+
+class Briefed(NamedTuple):
+    """What an agent's next stretch of work rests on: the SHA-256 of each, by its name."""
+
+    agent_id: str
+    skills: dict[str, str]
+    templates: dict[str, str]
 
 
 class Activity(NamedTuple):
@@ -105,6 +113,7 @@ class ModelCallStarted(NamedTuple):
     reserved: Usage
     prompt: Prompt
     in_conversation: bool  # its messages are the agent's own
+    endpoint: Endpoint | None = None  # if `model` is a name from the configuration
 
 
 class ModelCallEnded(NamedTuple):
@@ -114,6 +123,16 @@ class ModelCallEnded(NamedTuple):
     reply: Reply | None
     seconds: float  # that the session has spent against budget.seconds
     wait: Wait | None
+    error: Failure | None = None  # why there is no reply
+
+
+class PromptFailed(NamedTuple):
+    """A prompt of `rlm.llm` is left with no answer, after whatever attempts were made."""
+
+    agent_id: str
+    position: int
+    prompt: str
+    error: HostError
 
 
 class Stalled(NamedTuple):
@@ -150,6 +169,7 @@ class RunStage(NamedTuple):
 
 Event = (
     AgentChanged
+    | Briefed
     | Activity
     | Wrote
     | Answered
@@ -162,6 +182,7 @@ Event = (
     | WaitEnded
     | ModelCallStarted
     | ModelCallEnded
+    | PromptFailed
     | Stalled
     | BudgetChanged
     | CallDispatching

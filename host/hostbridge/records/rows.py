@@ -15,6 +15,11 @@ class Failure(NamedTuple):
     message: str
 
 
+class Endpoint(NamedTuple):
+    model: str
+    base_url: str | None
+
+
 class SessionRow(NamedTuple):
     id: str
     created: float
@@ -66,6 +71,15 @@ class ModelCallRow(NamedTuple):
     usage: Usage
     prompt: dict[str, Any] | None  # its settings and system prompt; its messages too, unless they are the agent's
     reply: Reply | None
+    error: Failure | None
+
+
+class FailedPrompt(NamedTuple):
+    time: float
+    position: int  # in its batch
+    prompt: str
+    code: str
+    message: str
 
 
 class Recorded(NamedTuple):

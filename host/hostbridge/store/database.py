@@ -16,7 +16,7 @@ from hostbridge_protocol.text import without_surrogates
 from ..util import paths
 from ..util.disks import is_remote
 
-VERSION = 2
+VERSION = 3
 BUSY_S = 30
 _SIZED = {str, bytes}
 _MERGED_ROWS = 50

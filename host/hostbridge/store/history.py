@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import json
 import sqlite3
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ from hostbridge_protocol.text import clip
 
 from ..records.agents import UNFINISHED, AgentSpec
 from ..records.messages import Message, Reply
-from ..records.rows import AgentRow, CellRow, Failure, ModelCallRow, ReceiptRow, Recorded, SessionRow
+from ..records.rows import AgentRow, CellRow, FailedPrompt, Failure, ModelCallRow, ReceiptRow, Recorded, SessionRow
 from ..records.usage import Usage
 from . import answers, locks
 from .blobs import BlobReader
@@ -98,6 +99,9 @@ class History:
         blobs = self._blobs_of(agent_id)
         return [Message.from_dict(blobs.json(row["body"])) for row in reversed(rows)]
 
+    def message_times(self, agent_id: str) -> list[float]:
+        return [row[0] for row in self._query("SELECT time FROM messages WHERE agent_id = ? ORDER BY rowid", agent_id)]
+
     def cells(self, agent_id: str, last: int = -1) -> list[CellRow]:
         rows = self._query("SELECT * FROM cells WHERE agent_id = ? ORDER BY number DESC LIMIT ?", agent_id, last)
         blobs = self._blobs_of(agent_id)
@@ -134,12 +138,26 @@ class History:
         blobs, where = self._blobs(session_id), "agent_id = ?" if agent_id else "session_id = ?"
         for row in self.database.pages("model_calls", where, agent_id or session_id, size=50):
             prompts = self._query("SELECT body FROM prompts WHERE call_id = ?", row["id"])
+            why = "SELECT body FROM failures WHERE agent_id = ? AND call_id = ?"
+            errors = [] if row["reply"] else self._query(why, row["agent_id"], row["id"])
             yield ModelCallRow(
                 **{name: row[name] for name in ("agent_id", "model", "started", "ended")},
                 usage=Usage(**json.loads(row["usage"])),
                 prompt=blobs.json(prompts[0]["body"]) if prompts else None,
                 reply=row["reply"] and Reply.from_dict(blobs.json(row["reply"])),
+                error=Failure(**blobs.json(errors[0]["body"])) if errors else None,
             )
+
+    def failed_prompts(self, agent_id: str) -> Iterator[FailedPrompt]:
+        blobs = self._blobs_of(agent_id)
+        for row in self.database.pages("failures", "agent_id = ? AND call_id ISNULL", agent_id, size=50):
+            yield FailedPrompt(row["time"], **blobs.json(row["body"]))
+
+    def sources(self, agent_id: str) -> list[dict[str, Any]]:
+        """The hashes of its `skills` and `templates`, and again whenever one had changed, each `since` when."""
+        rows = self._query("SELECT time, body FROM sources WHERE agent_id = ? ORDER BY rowid", agent_id)
+        changes = (next(same) for _, same in itertools.groupby(rows, key=lambda row: row["body"]))
+        return [{"since": row["time"], **json.loads(self._blobs_of(agent_id).text(row["body"]))} for row in changes]
 
     def recorded(self, where: str, order: str, skip: int, *parameters: Any) -> Recorded | None:
         """A reply that can stand for a new one. One that was cut off cannot: there may be more room now."""

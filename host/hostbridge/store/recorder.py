@@ -8,11 +8,13 @@ from typing import Any
 from hostbridge_protocol.runs import Receipt
 
 from ..records import events
+from ..util.secrets import redact
 from . import answers
 from .blobs import Json, Long
 from .database import Statement
 from .store import Store
 
+_FAILURE = "INSERT INTO failures VALUES (?, ?, ?, ?)"
 _RECEIPT = "INSERT INTO receipts VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
 
 
@@ -30,6 +32,8 @@ class Recorder:
         ]
         listeners: dict[Any, Callable[[Any], None]] = {
             events.AgentChanged: self._agent,
+            events.Briefed: self._briefed,
+            events.PromptFailed: self._prompt_failed,
             events.Answered: self._answer,
             events.MessageAdded: self._message,
             events.StateChanged: self._state,
@@ -70,6 +74,15 @@ class Recorder:
         else:
             self._write(sql, row)
 
+    def _briefed(self, event: events.Briefed) -> None:
+        body = Long(json.dumps({"skills": event.skills, "templates": event.templates}))  # the same for most agents
+        self._write("INSERT INTO sources VALUES (?, ?, ?)", [event.agent_id, time.time(), body])
+
+    def _prompt_failed(self, event: events.PromptFailed) -> None:
+        error = {"code": event.error.code, "message": redact(str(event.error))}
+        body = Json({"position": event.position, "prompt": event.prompt, **error})
+        self._write(_FAILURE, [event.agent_id, None, time.time(), body])
+
     def _answer(self, event: events.Answered) -> None:
         self._write("UPDATE agents SET answer = ? WHERE id = ?", (answers.pack(event.value), event.agent_id))
 
@@ -100,6 +113,8 @@ class Recorder:
         body = {key: getattr(prompt, key) for key in ("system", "with_tool", "thinking", "temperature", "max_tokens")}
         if prompt.output_schema is not None:
             body["output_schema"] = prompt.output_schema
+        if event.endpoint:
+            body["endpoint"] = event.endpoint._asdict()
         if event.in_conversation:
             body["message_count"] = len(prompt.messages)
         else:
@@ -110,6 +125,8 @@ class Recorder:
         sql = "UPDATE model_calls SET ended = ?, usage = ?, reply = ? WHERE id = ?"
         reply = event.reply and Json(event.reply.to_dict())
         self._write(sql, [time.time(), json.dumps(event.usage.to_dict()), reply, event.id])
+        if event.error:
+            self._write(_FAILURE, [event.agent_id, event.id, time.time(), Json(event.error._asdict())])
         self._store.write_latest(("UPDATE sessions SET seconds = ? WHERE id = ?", (event.seconds, self._session_id)))
 
     def _budget(self, event: events.BudgetChanged) -> None:

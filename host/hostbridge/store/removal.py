@@ -4,7 +4,7 @@ from ..util.files import remove_tree
 from . import locks
 from .database import Database
 
-_OF_ITS_AGENTS = ("messages", "cells", "state")
+_OF_ITS_AGENTS = ("messages", "cells", "state", "sources", "failures")
 _ITS_OWN = ("receipts", "model_calls", "blobs", "batches", "agents")
 
 

@@ -3,14 +3,15 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache, partial
 from urllib.parse import quote, unquote
 
 from hostbridge_protocol.environment import is_key
 
 _MARK = "[redacted]"
 _SHORTEST = 8  # a placeholder such as "none" would blot out ordinary words
+_LONGEST_REMEMBERED = 1 << 18
 
 # Names. GITHUB_TOKEN holds a secret; STRIPE_KEY may, but so may not SORT_KEY; TOKEN_FILE only says where one is.
 _SECRET = r"(?:TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIALS?|(?:API|ACCESS|SECRET|PRIVATE)_?KEY|_PASS|_PWD)"
@@ -46,20 +47,37 @@ def also_in(variables: Iterable[str]) -> None:
     _named_keys.update(variables)
 
 
-def redact_known(text: str) -> str:
-    """Only the values that this process knows to be secret: for code, which a pattern could break."""
+def known() -> list[str]:
+    """The values that this process knows to be secret, the longest first."""
     named = (os.environ.get(name, "") for name in _named_keys)
-    return redact(text, [*_in_environment(tuple(os.environ.items())), *named], keys=False)
+    return _longest_first([*_in_environment(tuple(os.environ.items())), *named])
+
+
+def redact_known(text: str) -> str:
+    """Only those: for code, which a pattern could break."""
+    return redact(text, known(), keys=False)
+
+
+def redactor() -> Callable[[str], str]:
+    """`redact`, for the many texts of one record: the environment is read once, and so is a text that comes again."""
+    remembering = lru_cache(64)(once := partial(_without, secrets=known(), patterns=_IN_PLACE))
+    return lambda text: remembering(text) if len(text) < _LONGEST_REMEMBERED else once(text)
 
 
 def redact(text: str, also: Iterable[str] = (), keys: bool = True) -> str:
     """Without `keys`, only the values in `also` go: for results, where a URL's password may be the very answer."""
-    known = {*also, *(_in_environment(tuple(os.environ.items())) if keys else ())}
-    known.update(os.environ.get(name, "") for name in _named_keys if keys)
-    for secret in sorted(known, key=len, reverse=True):  # one may be a part of another
-        if len(secret) >= _SHORTEST:
-            text = text.replace(secret, _MARK)
-    for pattern in _IN_PLACE if keys else ():
+    return _without(text, _longest_first([*also, *(known() if keys else ())]), _IN_PLACE if keys else ())
+
+
+def _longest_first(secrets: Iterable[str]) -> list[str]:
+    """One may be a part of another."""
+    return sorted({secret for secret in secrets if len(secret) >= _SHORTEST}, key=len, reverse=True)
+
+
+def _without(text: str, secrets: Iterable[str], patterns: Iterable[re.Pattern[str]]) -> str:
+    for secret in secrets:
+        text = text.replace(secret, _MARK)
+    for pattern in patterns:
         text = pattern.sub(rf"\1{_MARK}", text)
     return text
 
