@@ -12,6 +12,7 @@ from ..contexts import UNKNOWN, Request, upload
 from ..errors import HostError, raising
 from ..text import without_surrogates
 from .child import Child, checked
+from .options import as_kwargs, with_schema
 from .requests import Client
 
 _INLINE_BYTES = 1 << 16
@@ -37,9 +38,10 @@ class Rlm(types.ModuleType):
         """Start a sub-agent and return its Child as soon as the host has admitted it.
 
         `context` (text, bytes, JSON, a Path or a DataFrame) becomes a variable in the child's runtime.
-        `output_schema` is a JSON Schema or a pydantic model. Options: name, model, runtime, thinking.
+        `output_schema` is a JSON Schema or a pydantic model. Options: name, model, runtime, thinking, image,
+        instructions, sub_model, temperature, max_turns and max_depth.
         """
-        payload = {"prompt": _text(prompt), "kwargs": _options(output_schema, options)}
+        payload = {"prompt": _text(prompt), "kwargs": await as_kwargs(self._client, options, output_schema)}
         facts = await self._request_with(context, "rlm.run", payload)
         return Child(self._client, facts, output_schema)
 
@@ -50,12 +52,14 @@ class Rlm(types.ModuleType):
 
         It keeps its history and its variables from one message to the next. The options are `run`'s.
         """
-        facts = await self._request_with(context, "rlm.agent", {"kwargs": _options(output_schema, options)})
+        kwargs = await as_kwargs(self._client, options, output_schema)
+        facts = await self._request_with(context, "rlm.agent", {"kwargs": kwargs})
         return Child(self._client, facts, output_schema)
 
     async def ask(self, prompt: str, *, context: Any = None, output_schema: Any = None, **options: Any) -> Any:
         """Start a sub-agent as `run` does, and wait for its answer. Cancelling the wait cancels it."""
-        return await ask(partial(self._request_with, context), prompt, _options(output_schema, options), output_schema)
+        kwargs = await as_kwargs(self._client, options, output_schema)
+        return await ask(partial(self._request_with, context), prompt, kwargs, output_schema)
 
     async def map(
         self,
@@ -75,8 +79,9 @@ class Rlm(types.ModuleType):
         """
         _refuse_unless_items(contexts, "contexts must be a list with one item per child")
         self._last_upload = None
+        kwargs = await as_kwargs(self._client, options, output_schema)
         items = [await self._context(context) for context in contexts]
-        payload = {"prompt": _text(prompt), "items": items, "kwargs": _options(output_schema, options)}
+        payload = {"prompt": _text(prompt), "items": items, "kwargs": kwargs}
         replies = await self.host_request("rlm.map", payload | _batch_options(fresh, output_schema))
 
         def send_back(at: int, answer: Any, problem: str) -> Awaitable[Any]:
@@ -102,7 +107,7 @@ class Rlm(types.ModuleType):
         if not isinstance(prompt, str):
             _refuse_unless_items(prompt, "prompt must be a str or a list of them")
         prompts = list(map(_text, [prompt] if isinstance(prompt, str) else prompt))
-        options = _options(output_schema, options) | (
+        options = with_schema(options, output_schema) | (
             {} if attachments is None else {"attachments": encoded(attachments)}
         )
         replies = await self.host_request(
@@ -238,7 +243,3 @@ def _batch_options(fresh: bool, output_schema: Any) -> dict[str, bool]:
 
 def _text(prompt: Any) -> Any:
     return without_surrogates(prompt) if isinstance(prompt, str) else prompt
-
-
-def _options(output_schema: Any, options: dict[str, Any]) -> dict[str, Any]:
-    return options if output_schema is None else {**options, "output_schema": answers.json_schema(output_schema)}

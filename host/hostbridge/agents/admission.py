@@ -11,7 +11,7 @@ from hostbridge_protocol.runs import RuntimeName
 from hostbridge_protocol.text import without_surrogates
 
 from ..broker.context import Context
-from ..config import Config
+from ..config import Config, Count, Positive
 from ..models.catalog import Catalog
 from ..models.ledger import Ledger
 from ..processes.schemas import SchemaChecker
@@ -36,6 +36,11 @@ class ChildOptions(ContextOptions):
     runtime: RuntimeName | None = None
     output_schema: dict[str, Any] | bool | None = None
     image: str | None = None
+    instructions: str | None = None
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    sub_model: str | None = None
+    max_turns: Positive | None = None
+    max_depth: Count | None = None
 
 
 class Admission(NamedTuple):
@@ -48,10 +53,11 @@ class Admission(NamedTuple):
 
     async def admit(self, prompt: str, options: ChildOptions, parent: Agent | None, ctx: Context | None) -> AgentSpec:
         """Check all that does not depend on the child's name or context."""
-        if parent and parent.depth >= (limit := self.config.agents.max_depth):
-            raise HostError(f"agents may go {limit} deep (agents.max_depth); do this part yourself", "depth_exceeded")
         inherited = parent.spec if parent else None
-        model = await self.model(options.model, inherited.model if inherited else None)
+        max_depth = self._max_depth(options.max_depth, parent)
+        max_turns = self._max_turns(options.max_turns, inherited, by_person=ctx is None or ctx.caller.is_person)
+        model = await self.model(options.model, inherited)
+        sub_model = await self.model(options.sub_model, None) if options.sub_model else None
         from_run = bool(ctx and ctx.run_id)
         sandboxed = from_run or bool(inherited and inherited.runtime == "sandbox")
         runtime = self.runtimes.admit(options.runtime, options.image, sandboxed)
@@ -70,10 +76,15 @@ class Admission(NamedTuple):
             cell_id=ctx.cell_id if ctx else None,
             cell_source=ctx.cell_source if ctx else None,
             ceiling=list(ctx.handlers) if ctx and from_run else None,
+            instructions=without_surrogates(options.instructions or "").strip() or None,
+            temperature=options.temperature,
+            sub_model=sub_model or (inherited.sub_model if inherited else None),
+            max_turns=max_turns,
+            max_depth=max_depth,
         )
 
-    async def model(self, wanted: str | None, callers: str | None) -> str:
-        model = self.catalog.for_callee(wanted, callers)
+    async def model(self, wanted: str | None, caller: AgentSpec | None) -> str:
+        model = self.catalog.for_callee(wanted, caller)
         if self.ledger.budget.usd is not None:
             await self.catalog.open(model, priced=True)
         return model
@@ -97,3 +108,27 @@ class Admission(NamedTuple):
         if reference:
             self.contexts.check_fits(reference.handle, spec.runtime)
         return spec.model_copy(update={"context": reference})
+
+    def _max_depth(self, wanted: int | None, parent: Agent | None) -> int | None:
+        limit, own = self.config.agents.max_depth, parent.spec.max_depth if parent and parent.spec else None
+        if parent and parent.depth >= limit:
+            raise HostError(f"agents may go {limit} deep (agents.max_depth); do this part yourself", "depth_exceeded")
+        if own == 0:
+            raise HostError("this agent may have no sub-agents (max_depth); do this part yourself", "depth_exceeded")
+        left = limit - (parent.depth + 1 if parent else 0)
+        if wanted is None:
+            return own and own - 1
+        if wanted > (most := min(left, own - 1) if own else left):
+            setting = f"agents.max_depth is {limit}" if most == left else f"the caller's own max_depth is {own}"
+            raise HostError(f"max_depth can be {most} at most here, since {setting}", "denied")
+        return wanted
+
+    def _max_turns(self, wanted: int | None, caller: AgentSpec | None, by_person: bool) -> int | None:
+        limit = self.config.agents.max_turns
+        most = min(limit, (caller and caller.max_turns) or limit)
+        if wanted is None:
+            return most if most < limit else None
+        if wanted > most and not by_person:
+            setting = "agents.max_turns" if most == limit else "the caller's own max_turns"
+            raise HostError(f"max_turns can be {most} at most here ({setting})", "denied")
+        return wanted

@@ -44,6 +44,8 @@ class Briefing(NamedTuple):
     request: str = ""  # the message that it is answering, if that is not its task
     here: bool = False  # its cells run in the person's kernel
     may_not_fit: bool = False  # its context, into its runtime
+    temperature: float | None = None
+    max_turns: int | None = None  # in place of the configuration's
 
 
 class Briefings(NamedTuple):
@@ -62,6 +64,8 @@ class Briefings(NamedTuple):
         action = config.action or ("fence" if local or config.prompt == "short" else "tool")
         about = await self._facts(spec, depth, plan, here)
         system = self.prompts.render("system", action=action, compact=short, has_parent=has_parent, **about)
+        if spec.instructions:  # here, since a template of the user's need not know of them
+            system += f"\n\n{self.prompts.notice('instructions', instructions=spec.instructions)}"
         shown = _shown(spec.context, short, config.max_output_chars)
         schema = spec.output_schema is not None and json.dumps(spec.output_schema)
         prompt = "" if spec.conversation else spec.prompt
@@ -70,7 +74,8 @@ class Briefings(NamedTuple):
         shows_all = spec.context is None or (shown["whole"] and shown["preview"] in text)
         size = spec.context.size if spec.context else None
         facts = action == "fence", spec.thinking, size, shows_all, window, spec.conversation, "", here
-        return Briefing(system, text, prompt, *facts, _may_not_fit(spec.context, about["memory_mb"]))
+        may_not_fit = _may_not_fit(spec.context, about["memory_mb"])
+        return Briefing(system, text, prompt, *facts, may_not_fit, spec.temperature, spec.max_turns)
 
     async def of_an_interpreter(
         self, spec: AgentSpec, plan: Plan, tools: Mapping[str, dict[str, Any]], files: list[str]
@@ -101,7 +106,7 @@ class Briefings(NamedTuple):
 
     async def _facts(self, spec: AgentSpec, depth: int, plan: Plan, here: bool) -> dict[str, Any]:
         config, in_kernel = self.config.agents, spec.runtime == "kernel" or here
-        sub_model = spec.model and self.catalog.for_callee(None, spec.model)
+        sub_model = spec.model and self.catalog.for_callee(None, spec)
         sub_window = await self._window(sub_model) if sub_model else None
         granted = {name: entry.describe() for name, entry in plan.handlers.items() if name not in self.table.built_in}
         return {
@@ -111,12 +116,12 @@ class Briefings(NamedTuple):
             "python": "{}.{}".format(*sys.version_info) if in_kernel else "3.14",
             "depth": depth,
             "has_context": spec.context is not None,
-            "can_recurse": depth < config.max_depth and "rlm.ask" in plan.handlers,
+            "can_recurse": depth < config.max_depth and spec.max_depth != 0 and "rlm.ask" in plan.handlers,
             "can_call_models": "rlm.llm" in plan.handlers,
             "model": spec.model,
             "sub_model": sub_model != spec.model and sub_model,
             "call_chars": sub_window and sub_window * _CHARS_PER_TOKEN // 1000 * 1000,
-            "max_turns": config.max_turns,
+            "max_turns": spec.max_turns or config.max_turns,
             "max_output_chars": config.max_output_chars,
             "cell_timeout_s": config.cell_timeout_s,
             "memory_mb": config.memory_mb if in_kernel else self.config.sandbox.memory_mb,

@@ -91,7 +91,7 @@ class Conversation:
         self._settled = False  # this turn has its answer, from `finish` or as a reply
         self._finishing = asyncio.Lock()
         self._steps = 0  # of this turn, and of those that it continues
-        self._last_step = self._limits.max_turns
+        self._last_step = self._max_turns = briefing.max_turns or self._limits.max_turns
         self._continues = False
         self._refused: list[str] = []  # the same reply, each time in a row that it was sent back
         self._dropped_blocks = False
@@ -220,7 +220,7 @@ class Conversation:
             self.say(self._transcript.to_tell.pop(0))
 
     def _begin_turn(self) -> None:
-        most = self._limits.max_turns
+        most = self._max_turns
         self._steps = self._steps if self._continues else 0
         self._last_step = min(self._steps + most, 2 * most)
         self.finished = self._settled = self._continues = False
@@ -231,8 +231,9 @@ class Conversation:
 
     async def _step(self) -> None:
         if self._steps >= self._last_step:
-            what = "gave no answer" if self._last_step == self._limits.max_turns else "did not meet its goal"
-            raise HostError(f"the agent {what} in {self._steps} model calls (agents.max_turns)", "max_turns")
+            what = "gave no answer" if self._last_step == self._max_turns else "did not meet its goal"
+            setting = "the option max_turns" if self.briefing.max_turns else "agents.max_turns"
+            raise HostError(f"the agent {what} in {self._steps} model calls ({setting})", "max_turns")
         self._steps += 1
         self._tell()
         await self._hooks.before_step(self)
@@ -349,7 +350,5 @@ class Conversation:
         briefing = self.briefing
         first = self.messages[0].parts if self.messages else ()
         shared = int(first[:1] == (Text(briefing.shared),))
-        messages = list(self.messages)
-        return Prompt(
-            briefing.system, messages, not briefing.fenced, briefing.thinking, cache="all", shared_parts=shared
-        )
+        settings = not briefing.fenced, briefing.thinking, briefing.temperature
+        return Prompt(briefing.system, list(self.messages), *settings, cache="all", shared_parts=shared)

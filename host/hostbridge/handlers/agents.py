@@ -169,7 +169,7 @@ class Agents(Family):
         """All that makes a map the same map."""
         options = common.model_dump(exclude={"cell_id", "cell_source"})
         catalog, contexts = self._admission.catalog, [spec.context and spec.context.handle for spec in specs]
-        models = [catalog.identity(model) for model in (common.model, catalog.for_callee(None, common.model))]
+        models = [catalog.identity(model) for model in (common.model, catalog.for_callee(None, common))]
         return ["map", options, name, models, contexts, self._tools()]
 
     async def _spawn(self, prompt: str, options: ChildOptions | None, ctx: Context) -> Agent:

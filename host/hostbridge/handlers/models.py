@@ -83,7 +83,7 @@ class Models(Family):
     ) -> list[dict[str, Any]]:
         """One plain model call per prompt. Replies with each one's `ok` or `error` envelope, in order."""
         agent = self.caller(ctx)
-        name = self._catalog.for_callee(model, agent.spec.model if agent.spec else None)
+        name = self._catalog.for_callee(model, agent.spec)
         misfit, system = None, system or ""
         if output_schema is not None:
             if problem := await self._schemas.check_schema(output_schema):

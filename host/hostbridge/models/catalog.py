@@ -8,6 +8,7 @@ from typing import Any
 from hostbridge_protocol.errors import HostError, describe
 
 from ..config import Config, NamedModel
+from ..records.agents import AgentSpec
 from ..records.messages import Message, Reply
 from ..util.tasks import Tasks
 from ..util.threads import in_thread
@@ -87,9 +88,10 @@ class Catalog:
         """As far as is known: most servers tell only by refusing one."""
         return self.vision(name).takes_images
 
-    def for_callee(self, wanted: str | None, callers: str | None) -> str:
-        """The model of a child or a plain call. `callers` is the calling agent's own, and None for the person."""
-        return self.choose(wanted or (callers and (self._config.agents.sub_model or callers)))
+    def for_callee(self, wanted: str | None, caller: AgentSpec | None) -> str:
+        """The model of a child or a plain call. The person has no spec."""
+        default = (caller.sub_model or self._config.agents.sub_model or caller.model) if caller else None
+        return self.choose(wanted or default)
 
     async def open(self, name: str, priced: bool = False) -> Model:
         opening = self._start(name)

@@ -1,8 +1,8 @@
 """What an agent is started with."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from hostbridge_protocol.contexts import Kind
 from hostbridge_protocol.runs import RuntimeName
@@ -11,6 +11,10 @@ from .messages import Thinking
 
 Status = Literal["idle", "queued", "running", "completed", "failed", "cancelled"]
 UNFINISHED = ("queued", "running")
+
+T = TypeVar("T")
+# One that was not given is left out, so that it changes neither a record nor what makes a map the same map.
+Option = Annotated[T | None, Field(exclude_if=lambda value: value is None)]
 
 
 class ContextRef(BaseModel):
@@ -41,3 +45,8 @@ class AgentSpec(BaseModel):
     ceiling: list[str] | None = None  # the Plan of the Run that started it, if one did
     conversation: bool = False  # it was made to take messages, and `prompt` is the first
     folder: str | None = None  # where a person began that conversation
+    instructions: Option[str] = None
+    temperature: Option[float] = None
+    sub_model: Option[str] = None
+    max_turns: Option[int] = None
+    max_depth: Option[int] = None  # the levels of agents that it may have below it
