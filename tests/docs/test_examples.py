@@ -16,6 +16,7 @@ MODEL = "openai-chat:scripted"
 ELSEWHERE = {
     ("README.md", "python3 -m venv .venv && .venv/bin/pip install . "): ".ci/installs, and test_notebooks.py",
     ("README.md", 'python3 -m venv .venv && .venv/bin/pip install ".[test]"'): ".ci/run",
+    ("CONTRIBUTING.md", "python3 -m venv .venv"): ".ci/run installs the same extras",
     ("docs/architecture.md", " JupyterLab, nbclient"): "it is a diagram",
     ("docs/guarantees.md", "HOSTBRIDGE_TEST_SOAK=1"): "test_faults.py is its short form",
     ("docs/performance.md", 'pip install ".[bench]"'): "whoever measures: it takes many minutes",
