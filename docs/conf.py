@@ -1,6 +1,7 @@
-"""The site: `sphinx-build -W -c docs . site`. Its source is the whole repository, so that links also work on a forge."""
+"""The site: `sphinx-build -W -c docs . site`. Its source is the whole repository, so links also work on a forge."""
 
 from pygments.lexers import TextLexer
+from sphinx.addnodes import desc_addname
 
 project = html_title = "hostbridge"
 root_doc = "docs/index"
@@ -27,5 +28,12 @@ html_extra_path = ["_root"]
 html_show_copyright = html_copy_source = False
 
 
+def drop_prefixes(app, doctree):
+    """A cell has `finish`, and knows nothing of the class whose method that is."""
+    for prefix in list(doctree.findall(desc_addname)):
+        prefix.parent.remove(prefix)
+
+
 def setup(app):
+    app.connect("doctree-read", drop_prefixes)
     app.add_lexer("ipython", TextLexer)  # the body of `%%chat` is prose
