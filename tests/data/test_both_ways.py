@@ -9,6 +9,7 @@ import pickle
 import shutil
 import sqlite3
 import stat
+import uuid
 from pathlib import Path
 from zoneinfo import ZoneInfo
 
@@ -215,6 +216,7 @@ async def test_a_pickled_context_of_the_first_release_loads_on_resume():
         (pd.Series([0.5], pd.Index(["x"], name="key"), name="mean"), "key,mean\nx,0.5"),
         (dt.date(2026, 1, 2), "2026-01-02"),
         (decimal.Decimal("1.10"), "1.10"),
+        (uuid.UUID(int=1), "00000000-0000-0000-0000-000000000001"),
         ({(1, 2): {3, 1}, 4: float("nan")}, '{"[1, 2]": [1, 3], "4": "NaN"}'),
         ({1: "a", "1": b"b"}, '[[1, "a"], ["1", {"$base64": "Yg=="}]]'),
         ([np.eye(1), np.array([1], "M8[ns]")], '[[[1.0]], ["1970-01-01T00:00:00.000000001"]]'),

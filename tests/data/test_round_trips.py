@@ -3,6 +3,7 @@
 import collections
 import datetime as dt
 import decimal
+import uuid
 from pathlib import Path, PurePosixPath
 from zoneinfo import ZoneInfo
 
@@ -36,6 +37,7 @@ HASHABLE = st.one_of(
     st.datetimes(dt.datetime(2, 1, 1), dt.datetime(9998, 1, 1), timezones=st.sampled_from([None, dt.UTC])),
     st.timedeltas(),
     st.decimals(allow_nan=False),
+    st.uuids(),
 )
 KEYS = st.recursive(HASHABLE, lambda inner: st.tuples(inner, inner) | st.frozensets(inner, max_size=2), max_leaves=3)
 LEAVES = HASHABLE | st.floats() | st.decimals() | st.complex_numbers() | st.datetimes(timezones=ZONES)
@@ -57,6 +59,7 @@ COLUMNS = {
     "object dates": np.array([dt.datetime(2026, 1, 1)] * 3, object),
     "missing": np.array([None, np.nan, pd.NA], object),
     "mixed": pd.Series([(1, [2]), {1: decimal.Decimal("1.0")}, pd.NaT]).to_numpy(),
+    "uuids": np.array([uuid.UUID(int=1), None, uuid.UUID(int=2**127)], object),
     "ordered": pd.Categorical([3, None, 1], [3, 2, 1], ordered=True),
     "range categories": pd.Categorical([0, 1, 1], range(3)),
     "bins": pd.cut([1, 5, 9], 2),

@@ -29,6 +29,7 @@ _DECODERS: dict[str, Callable[..., Any]] = {
     "float": float,
     "complex": lambda real, imaginary: complex(float(real), float(imaginary)),
     "decimal": lambda text: library("decimal").Decimal(str.strip(text)),
+    "uuid": lambda text: library("uuid").UUID(str.strip(text)),
     "tuple": lambda items: tuple(list.copy(items)),
     "set": lambda members: set(_distinct(members)),
     "frozenset": lambda members: frozenset(_distinct(members)),

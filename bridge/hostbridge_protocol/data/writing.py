@@ -136,6 +136,8 @@ class Writer:
             return self._node("complex", repr(value.real), repr(value.imag))
         if (decimal := sys.modules.get("decimal")) and isinstance(value, decimal.Decimal):
             return self._node("decimal", str(value))
+        if (uuid := sys.modules.get("uuid")) and isinstance(value, uuid.UUID):
+            return self._node("uuid", value.hex)
         if isinstance(value, Path) and not self._exact:
             return self._path(value)
         if (numpy := sys.modules.get("numpy")) and isinstance(value, numpy.generic | numpy.ndarray):
