@@ -12,7 +12,7 @@ import warnings
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
-from . import app
+from . import app, prebuilt
 from .output import CappedSession, CappedStream, keep_no_history
 
 # What ipykernel and IPython import only once they are running.
@@ -35,24 +35,37 @@ def preload() -> None:
     vars(InteractiveShell.run_cell_async)["__signature__"] = inspect.signature(InteractiveShell.run_cell_async)
 
 
-def main(lifeline: socket.socket, connection_file: str, confined: bool) -> None:
+def prepare() -> None:
+    """After every import, since a library that finds a shell takes it to be running."""
+    config = _config()
+    config.InteractiveShell.colors = "nocolor"
+    config.InteractiveShell.xmode = "Plain"
+    config.HistoryManager.hist_file = ":memory:"
+    config.HostbridgeKernel.for_agent = True
+    warnings.filterwarnings("ignore", "Couldn't bind IOPub Pipe")
+    prebuilt.build(config)
+
+
+def _config() -> Config:
     config = Config()
     config.HistoryManager.enabled = False
     config.IPKernelApp.outstream_class = f"{CappedStream.__module__}.{CappedStream.__name__}"
     config.IPKernelApp.log_level = "CRITICAL"
+    return config
 
-    if confined:
-        config.InteractiveShell.colors = "nocolor"
-        config.InteractiveShell.xmode = "Plain"
-        config.HostbridgeKernel.for_agent = True
-        warnings.filterwarnings("ignore", "Couldn't bind IOPub Pipe")
-    config.IPKernelApp.connection_file = connection_file
+
+def main(lifeline: socket.socket, connection_file: str, confined: bool) -> None:
+    if not confined:
+        prebuilt.discard()
+    application = app.HostbridgeApp.instance(config=_config(), owned=True)
+    application.session = CappedSession(config=application.config)
+    application.connection_file = connection_file
+    application.log.setLevel(logging.CRITICAL)  # `log_level` only filters records that have been made
     sys.argv = ["hostbridge_kernel", "-f", connection_file]
-    application = app.create([], lifeline, config=config, owned=True, session=CappedSession(config=config))
+    app.create([], lifeline)
     shell = application.kernel.shell
     keep_no_history(shell)
     application.kernel._execute_sleep = 0  # it is for frontends that take a reply as the end of the output
-    application.log.setLevel(logging.CRITICAL)  # `log_level` only filters records that have been made
     if confined:
         shell.displayhook.do_full_cache = False  # `Out` would keep the value of every cell's last expression
     if inline := sys.modules.get("matplotlib_inline.backend_inline"):  # loaded by the template, with no shell to join

@@ -19,6 +19,7 @@ def preload(args: list[str], report: Callable[[str], None]) -> tuple[dict[str, A
     kernel.preload()
     confinement.preload()
     imports = Imports(args[1:]) if args[1:] and not confinement.why_not() else None
+    kernel.prepare()
 
     def main(lifeline: socket.socket, setup: dict[str, Any]) -> None:
         connection_file = Path(setup["connection_file"])

@@ -19,11 +19,12 @@ _OUR_PACKAGES = ("hostbridge", "hostbridge_kernel", "hostbridge_protocol")
 _NOT_SHIPPED = {"test", "tests", "testing", "doc", "docs", "examples", "benchmarks", "scripts", "tools"}
 # With editors' copies of them, and virtualenvwrapper's hooks.
 _ACTIVATION = re.compile(r"\..*|#?(pre|post)?(de)?activate([._~#].*)?", re.IGNORECASE)
+_folder = functools.cache(sysconfig.get_path)
 
 
 @functools.cache
 def paths() -> set[Path]:
-    found = {sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib", "scripts")}
+    found = {_folder(name) for name in ("stdlib", "platstdlib", "purelib", "platlib", "scripts")}
     found.update(_site_folders())
     for prefix in (sys.prefix, sys.base_prefix):
         found.update(os.path.join(prefix, name) for name in ("bin", "lib", "lib64", "pyvenv.cfg"))
@@ -69,7 +70,7 @@ def environment(links: Path) -> dict[str, str]:
         (folder / package.name).symlink_to(package)
     sys.path[:0] = map(str, folders.values())
     variables = {
-        "PATH": _before("PATH", sysconfig.get_path("scripts"), default=os.defpath),
+        "PATH": _before("PATH", _folder("scripts"), default=os.defpath),
         "PYTHONPATH": _before("PYTHONPATH", str(links), *map(str, folders.values())),
         "PIP_DISABLE_PIP_VERSION_CHECK": "1",
     }
