@@ -11,6 +11,7 @@ from ..contexts import Request
 from ..errors import HostError
 from ..text import without_surrogates
 from .blocking import blocking, outcome
+from .options import as_kwargs
 from .requests import Client
 
 _LOOK_S = 10
@@ -62,16 +63,21 @@ class Child:
             raise
         return await checked(self._client.host_request, self.rlm_child_id, answer, self._answers_with)
 
-    async def send(self, prompt: str, *, variables: Mapping[str, Any] | None = None, output_schema: Any = None) -> Any:
+    async def send(
+        self, prompt: str, *, variables: Mapping[str, Any] | None = None, output_schema: Any = None, **options: Any
+    ) -> Any:
         """Send the next message, and return its answer. The child gets a copy of each of `variables`, by its name.
 
-        Cancelling this, or the stop button, ends only this turn.
+        Cancelling this, or the stop button, ends only this turn. These options hold from now on, in place of its
+        earlier ones: instructions, temperature, sub_model, max_turns and budget.
         """
         request = self._client.host_request
         self._answers_with = schema = self._output_schema if output_schema is None else output_schema
         payload = {"target": self, "prompt": without_surrogates(prompt) if isinstance(prompt, str) else prompt}
         if output_schema is not None:
             payload["output_schema"] = answers.json_schema(output_schema)
+        if options:
+            payload["kwargs"] = await as_kwargs(self._client, options)
         answer = await request("rlm.send", payload | {"variables": await uploaded(request, variables or {})})
         return await checked(request, self.rlm_child_id, answer, schema)
 

@@ -39,7 +39,7 @@ class Rlm(types.ModuleType):
 
         `context` (text, bytes, JSON, a Path or a DataFrame) becomes a variable in the child's runtime.
         `output_schema` is a JSON Schema or a pydantic model. Options: name, model, runtime, thinking, image,
-        instructions, sub_model, temperature, max_turns and max_depth.
+        instructions, sub_model, temperature, max_turns, max_depth, and budget (a dict with calls, tokens or usd).
         """
         payload = {"prompt": _text(prompt), "kwargs": await as_kwargs(self._client, options, output_schema)}
         facts = await self._request_with(context, "rlm.run", payload)
@@ -123,9 +123,13 @@ class Rlm(types.ModuleType):
             return answers.batch(results, return_exceptions)
         return results[0] if return_exceptions else raising(results[0])
 
-    async def resume(self, target: Any) -> Any:
-        """Let a child (a Child, an id or a name) that failed or was cancelled go on, and return its Child."""
-        facts = await self.host_request("rlm.resume", {"target": target})
+    async def resume(self, target: Any, **options: Any) -> Any:
+        """Let a child (a Child, an id or a name) that failed or was cancelled go on, and return its Child.
+
+        The options are `Child.send`'s, such as a new `budget`.
+        """
+        changes = {"kwargs": await as_kwargs(self._client, options)} if options else {}
+        facts = await self.host_request("rlm.resume", {"target": target} | changes)
         return target if isinstance(target, Child) else Child(self._client, facts)
 
     async def find_models(self, query: str = "", limit: int | None = None) -> Any:

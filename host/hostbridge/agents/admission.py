@@ -1,5 +1,6 @@
 """Who may start an agent, and with what."""
 
+import os
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -15,7 +16,7 @@ from ..config import Config, Count, Positive
 from ..models.catalog import Catalog
 from ..models.ledger import Ledger
 from ..processes.schemas import SchemaChecker
-from ..records.agents import AgentSpec, ContextRef
+from ..records.agents import AgentSpec, CallBudget, ContextRef, GivenBudget
 from ..records.messages import Thinking
 from ..runtimes.admission import RuntimeAdmission
 from ..store.contexts import Contexts
@@ -29,17 +30,25 @@ class ContextOptions(BaseModel):
     context_handle: str | None = None
 
 
-class ChildOptions(ContextOptions):
+class Changes(BaseModel):
+    """The options that an agent can also be given later, with a message or as it is resumed."""
+
+    model_config = ConfigDict(extra="forbid", defer_build=True)
+
+    instructions: str | None = None
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    sub_model: str | None = None
+    max_turns: Positive | None = None
+    budget: CallBudget | None = None
+
+
+class ChildOptions(ContextOptions, Changes):
     name: Annotated[str, Field(min_length=1, max_length=100, pattern=r"^[^\x00-\x1f\x7f]+$")] | None = None
     model: str | None = None
     thinking: Thinking | Literal["off"] | None = None
     runtime: RuntimeName | None = None
     output_schema: dict[str, Any] | bool | None = None
     image: str | None = None
-    instructions: str | None = None
-    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
-    sub_model: str | None = None
-    max_turns: Positive | None = None
     max_depth: Count | None = None
 
 
@@ -55,9 +64,7 @@ class Admission(NamedTuple):
         """Check all that does not depend on the child's name or context."""
         inherited = parent.spec if parent else None
         max_depth = self._max_depth(options.max_depth, parent)
-        max_turns = self._max_turns(options.max_turns, inherited, by_person=ctx is None or ctx.caller.is_person)
         model = await self.model(options.model, inherited)
-        sub_model = await self.model(options.sub_model, None) if options.sub_model else None
         from_run = bool(ctx and ctx.run_id)
         sandboxed = from_run or bool(inherited and inherited.runtime == "sandbox")
         runtime = self.runtimes.admit(options.runtime, options.image, sandboxed)
@@ -65,7 +72,8 @@ class Admission(NamedTuple):
             await self.check_schema(options.output_schema)
         if self.ledger.usage.calls >= self.ledger.budget.calls and not self.config.models.replay_cache:
             raise self.ledger.spent()
-        return AgentSpec(
+        most_turns = self._most_turns(parent)
+        spec = AgentSpec(
             prompt=without_surrogates(prompt),
             model=model,
             runtime=runtime,
@@ -76,12 +84,34 @@ class Admission(NamedTuple):
             cell_id=ctx.cell_id if ctx else None,
             cell_source=ctx.cell_source if ctx else None,
             ceiling=list(ctx.handlers) if ctx and from_run else None,
-            instructions=without_surrogates(options.instructions or "").strip() or None,
-            temperature=options.temperature,
-            sub_model=sub_model or (inherited.sub_model if inherited else None),
-            max_turns=max_turns,
+            sub_model=inherited.sub_model if inherited else None,
+            max_turns=most_turns if most_turns < self.config.agents.max_turns else None,
             max_depth=max_depth,
         )
+        return await self.changed(spec, options, parent, ctx)
+
+    async def changed(self, spec: AgentSpec, options: Changes, parent: Agent | None, ctx: Context | None) -> AgentSpec:
+        """With those of the options that are given."""
+        given: dict[str, Any] = {}
+        if options.instructions is not None:
+            given["instructions"] = without_surrogates(options.instructions).strip() or None
+        if options.temperature is not None:
+            given["temperature"] = options.temperature
+        if options.sub_model:
+            given["sub_model"] = await self.model(options.sub_model, None)
+        if options.max_turns:
+            if ctx and not ctx.caller.is_person and options.max_turns > (most := self._most_turns(parent)):
+                setting = "agents.max_turns" if most == self.config.agents.max_turns else "the caller's own max_turns"
+                raise HostError(f"max_turns can be {most} at most here ({setting})", "denied")
+            given["max_turns"] = options.max_turns
+        if options.budget is not None:
+            limits = options.budget.model_dump(include={*CallBudget.model_fields})
+            given["budget"] = GivenBudget(id=os.urandom(6).hex(), **limits) if limits else None
+        spec = spec.model_copy(update=given) if given else spec
+        if options.budget and options.budget.usd is not None:
+            for model in (spec.model, self.catalog.for_callee(None, spec)):
+                await self.catalog.open(model, priced=True)
+        return spec
 
     async def model(self, wanted: str | None, caller: AgentSpec | None) -> str:
         model = self.catalog.for_callee(wanted, caller)
@@ -123,12 +153,6 @@ class Admission(NamedTuple):
             raise HostError(f"max_depth can be {most} at most here, since {setting}", "denied")
         return wanted
 
-    def _max_turns(self, wanted: int | None, caller: AgentSpec | None, by_person: bool) -> int | None:
+    def _most_turns(self, caller: Agent | None) -> int:
         limit = self.config.agents.max_turns
-        most = min(limit, (caller and caller.max_turns) or limit)
-        if wanted is None:
-            return most if most < limit else None
-        if wanted > most and not by_person:
-            setting = "agents.max_turns" if most == limit else "the caller's own max_turns"
-            raise HostError(f"max_turns can be {most} at most here ({setting})", "denied")
-        return wanted
+        return min(limit, caller.spec.max_turns or limit) if caller and caller.spec else limit

@@ -12,8 +12,10 @@ from pydantic import BaseModel, ConfigDict
 from hostbridge_protocol.errors import ForeignCode, HostError
 
 from ..broker.broker import Broker
+from ..models.calls import Account
+from ..models.purses import Purse, is_of_a_call
 from ..records.agents import AgentSpec, Status
-from ..records.events import AgentChanged, Events, StateChanged
+from ..records.events import AgentChanged, Events, StateChanged, Wait
 from ..records.rows import AgentRow, Failure
 from ..records.usage import Usage
 from ..util.tasks import Tasks
@@ -76,6 +78,7 @@ class Agent:
         self.error: HostError | None = None
         self.usage = Usage()
         self.tree_usage = Usage()  # with all below it
+        self.purse: Purse | None = None  # of its own `budget`, if it was given one
         self.step = ""  # what it is doing, and the last of what it wrote
         self.text = ""
         self.new_files: dict[str, None] = {}  # that its cells have made or changed
@@ -125,6 +128,11 @@ class Agent:
         return self.state is State.FAILED and self.error is not None and self.error.code == "budget_exceeded"
 
     @property
+    def spent_its_budget(self) -> bool:
+        """It ran out of the `budget` of a call, its own or one above it, and not of the session's."""
+        return self.state is State.FAILED and self.error is not None and is_of_a_call(self.error)
+
+    @property
     def lineage(self) -> str:
         """Its id; for a copy, that of the agent which it first was."""
         return str(json.loads(self.kept.get("Lineage", "null")) or self.id)
@@ -167,10 +175,18 @@ class Agent:
 
     def charge(self, spent: Usage) -> None:
         self.usage += spent
+        for agent in self.upwards():
+            agent.tree_usage += spent
+
+    def upwards(self) -> Iterator["Agent"]:
+        """Itself, and all whose usage has its own in it."""
         agent: Agent | None = self
         while agent:
-            agent.tree_usage += spent
+            yield agent
             agent = agent.parent
+
+    def account(self, wait: Wait | None = None) -> Account:
+        return Account(self.id, wait, self.revived, [agent.purse for agent in self.upwards() if agent.purse])
 
     def load(self, kind: type[F]) -> F:
         stored = self.kept.get(kind.__name__)
@@ -252,4 +268,4 @@ class Agent:
 
 
 def _task(spec: AgentSpec) -> str:
-    return spec.model_dump_json(exclude={"cell_id", "cell_source"})
+    return json.dumps(spec.identity())

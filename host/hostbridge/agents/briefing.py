@@ -64,8 +64,8 @@ class Briefings(NamedTuple):
         action = config.action or ("fence" if local or config.prompt == "short" else "tool")
         about = await self._facts(spec, depth, plan, here)
         system = self.prompts.render("system", action=action, compact=short, has_parent=has_parent, **about)
-        if spec.instructions:  # here, since a template of the user's need not know of them
-            system += f"\n\n{self.prompts.notice('instructions', instructions=spec.instructions)}"
+        if spec.instructions or spec.budget:  # apart, since a template of the user's need not know of them
+            system += "\n\n" + self.prompts.render("options", instructions=spec.instructions, budget=spec.budget)
         shown = _shown(spec.context, short, config.max_output_chars)
         schema = spec.output_schema is not None and json.dumps(spec.output_schema)
         prompt = "" if spec.conversation else spec.prompt

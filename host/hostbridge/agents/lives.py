@@ -13,7 +13,7 @@ from ..broker.broker import CLOSE_GRACE_S, Broker
 from ..broker.caller import Caller
 from ..broker.table import Table
 from ..config import MB, AgentsConfig
-from ..models.calls import Account, ModelCalls
+from ..models.calls import ModelCalls
 from ..models.ledger import Ledger
 from ..processes.schemas import SchemaChecker
 from ..records.agents import AgentSpec, ContextRef
@@ -220,7 +220,7 @@ class Lives:
 
         briefing = await self._briefings.of(spec, agent.depth, agent.parent is not None, broker.plan, here)
         return Conversation(
-            partial(self._models.complete, spec.model, Account(agent.id, revived=agent.revived)),
+            partial(self._models.complete, spec.model, agent.account()),
             runner,
             briefing._replace(request=turn.text or spec.prompt if turn else ""),
             transcript=transcript,

@@ -9,8 +9,10 @@ from typing import Any
 from hostbridge_protocol.errors import HostError
 
 from ..broker.broker import Broker
+from ..models.purses import CallPurse
 from ..records.agents import AgentSpec
 from ..records.events import Activity, CellEnded, ModelCallEnded
+from ..records.usage import Usage
 from ..store import conversations
 from ..store.store import Store
 from .agent import Agent, Turn, new_agent_id
@@ -30,6 +32,7 @@ class Tree:
         self._store = store
         self._prompts = prompts
         self._living: dict[asyncio.Task[None], Agent] = {}
+        self._purses: dict[str, CallPurse] = {}
         self._events.listen(ModelCallEnded, lambda event: self.agents[event.agent_id].charge(event.usage))
         self._events.listen(Activity, self._note_activity)
         self._events.listen(CellEnded, self._note_files)
@@ -51,6 +54,9 @@ class Tree:
             rows = await self._store.read(lambda past: [(row, past.state(row.id)) for row in past.agents(session_id)])
             for row, kept in rows:
                 self._add(Agent.restored(row, kept, self.agents.get(row.parent_id or ""), self._events))
+            for agent in self.agents.values():
+                if agent.purse and agent.spec and agent.spec.budget:
+                    agent.purse.usage += agent.tree_usage - (agent.spec.budget.before or Usage())
         if (person_id := self._broker.caller.agent_id or "") not in self.agents:
             self._add(Agent(person_id, "you", None, None, self._events))
         self.person.broker = self._broker
@@ -89,9 +95,22 @@ class Tree:
         agent = (parent and parent.claim(spec)) or self.create(spec, parent, name)
         if agent.state is State.NEW:
             self.start(agent)
-        elif agent.can_go_on:
-            self.revive(agent)
+        else:
+            self.take_up(agent, spec)
         return agent
+
+    def take_up(self, agent: Agent, spec: AgentSpec) -> None:
+        """For a call that finds its task begun by an earlier one: that agent goes on, under this call's budget."""
+        if agent.can_go_on and agent.spec:
+            self.change(agent, agent.spec.model_copy(update={"budget": spec.budget}))
+            self.revive(agent)
+
+    def change(self, agent: Agent, spec: AgentSpec) -> None:
+        """Give it other options, just before it starts. A new budget counts from now."""
+        if (budget := spec.budget) and agent.spec and budget is not agent.spec.budget and agent.tree_usage.calls:
+            spec = spec.model_copy(update={"budget": budget.model_copy(update={"before": agent.tree_usage})})
+        agent.spec = spec
+        agent.purse = self._purse(agent)
 
     def start(self, agent: Agent, letter: Letter | None = None) -> None:
         life = self._lives.begin(agent, letter)
@@ -100,7 +119,8 @@ class Tree:
 
     def revive(self, agent: Agent, letter: Letter | None = None) -> None:
         """Set the agent to work again, and whatever was unfinished below it. No recorded cell or call is repeated."""
-        spent = [child for child in agent.children_since_its_answer() if agent.can_go_on and child.is_out_of_budget]
+        recent = agent.children_since_its_answer() if agent.can_go_on else []
+        spent = [child for child in recent if child.is_out_of_budget and not (child.purse and child.spent_its_budget)]
         if agent.spec:
             self.start(agent, letter)
         for child in dict.fromkeys([*spent, *(child for child in agent.children.values() if child.is_suspended)]):
@@ -187,10 +207,25 @@ class Tree:
             await root.tasks.close()
 
     def _add(self, agent: Agent) -> Agent:
-        self.agents[agent.id] = agent
+        self.agents[agent.id], agent.purse = agent, self._purse(agent)
         if agent.parent and not agent.deleted:
             agent.parent.children[agent.id] = agent.parent.named[agent.name] = agent
         return agent
+
+    def _purse(self, agent: Agent) -> CallPurse | None:
+        if not (agent.spec and (budget := agent.spec.budget)):
+            return None
+        if budget.id not in self._purses:
+            owner, step = f"the agent {agent.name}", f'await rlm.resume("{agent.id}", {{}})'
+            if agent.converses:
+                step = "await agent.send(message, {})"
+            elif agent.parent is None:
+                step = "await session.resume({})"
+            advice = f"can give it a new one: `{step}`"
+            if budget.of_a_map:
+                owner, advice = "the whole map", "can run the map again, which pays only for what is missing: `{}`"
+            self._purses[budget.id] = CallPurse(budget, owner, advice)
+        return self._purses[budget.id]
 
     def _note_files(self, event: CellEnded) -> None:
         self.agents[event.agent_id].new_files.update(dict.fromkeys(event.cell.files))

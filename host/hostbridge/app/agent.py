@@ -1,7 +1,6 @@
 """`Session.agent`'s Child: the one that cells have, with its requests made inside the host's own process."""
 
 import itertools
-from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -73,8 +72,8 @@ class SessionChild(Child):
     def files(self) -> list[Path]:
         return list(self._files)
 
-    async def send(self, prompt: str, *, variables: Mapping[str, Any] | None = None, output_schema: Any = None) -> Any:
-        answer = await super().send(prompt, variables=variables, output_schema=output_schema)
+    async def send(self, prompt: str, **options: Any) -> Any:
+        answer = await super().send(prompt, **options)
         if self._agent.new_files:  # else there is no need to wait for its save
             request = self._client.host_request
             self._files = await contexts.received(request, await request("rlm.files", {"target": self}))

@@ -12,7 +12,7 @@ from hostbridge_protocol import answers, contexts
 from hostbridge_protocol.client.child import Child
 from hostbridge_protocol.errors import HostError
 
-from ..agents.admission import ChildOptions
+from ..agents.admission import Changes, ChildOptions
 from ..agents.agent import Agent, Turn
 from ..agents.lives import Letter
 from ..broker.approval import Approver
@@ -185,22 +185,26 @@ class Session:
         root = await host.conversations.open(checked, None, None)
         return SessionChild(root, host.broker, host.store, host.contexts, output_schema)
 
-    async def resume(self, prompt: str | None = None) -> Any:
+    async def resume(self, prompt: str | None = None, **options: Any) -> Any:
         """Let the last root agent go on from where it stopped, or with a new `prompt`, and return its answer.
 
-        In a session that has none, such as a notebook's, the last conversation goes on.
+        In a session that has none, such as a notebook's, the last conversation goes on. The options are `Child.send`'s.
         """
         self._check_open()
+        changes = validated(Changes, options, "resume()")
         chats = [child for child in self._host.tree.person.children.values() if child.converses]
         if not (begun := [agent for agent in self.roots or chats if agent.status != "idle"]):
             raise HostError("this session has no root agent and no conversation; `ask` starts one", "not_found")
         root = begun[-1]
-        if root.listening and prompt and root.parent is None:
+        if root.listening and (options or (prompt and root.parent is None)):
             raise HostError("the root agent is still at work", "conflict")
         async with root.floor:
             if prompt or not root.listening:
                 await root.wait()
+            assert root.spec is not None
+            spec = await self._host.admission.changed(root.spec, changes, root.parent, None)
             if not root.life and (prompt or root.status != "completed"):
+                self._host.tree.change(root, spec)
                 self._host.tree.revive(root, Letter(prompt, Turn(text=prompt)) if prompt else None)
             return await self._see_through(root)
 

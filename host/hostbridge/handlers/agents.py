@@ -12,7 +12,7 @@ from hostbridge_protocol.contexts import marker
 from hostbridge_protocol.envelopes import Envelope
 from hostbridge_protocol.errors import HostError
 
-from ..agents.admission import Admission, ChildOptions, ContextOptions
+from ..agents.admission import Admission, Changes, ChildOptions, ContextOptions
 from ..agents.agent import DEAD_ENDS, Agent, Fields
 from ..agents.family import Family
 from ..agents.tree import MAX_WAITING, Tree
@@ -103,6 +103,8 @@ class Agents(Family):
             if options.context is not None or options.context_handle:
                 raise HostError("in a map each item is the context; kwargs cannot hold one", "invalid_arguments")
             common = await self._admission.admit(prompt, options, parent, ctx)
+            if common.budget:
+                common = common.model_copy(update={"budget": common.budget.model_copy(update={"of_a_map": True})})
             tree.check_room(parent, [None] * len(items))
             specs = [await self._admission.with_context(common, item, offered, parent) for item in items]
             request = partial(self._request, common, specs, options.name)
@@ -124,12 +126,17 @@ class Agents(Family):
         return replies
 
     @handler("rlm.resume", audience="cells")
-    async def resume(self, target: str, ctx: Context) -> ChildFacts:
+    async def resume(self, target: str, ctx: Context, kwargs: Changes | None = None) -> ChildFacts:
         """Let a child that has failed or was cancelled go on from where it stopped, with its history."""
         child = self._tree.child(self.caller(ctx), target)
+        assert child.spec is not None
+        spec = kwargs and await self._admission.changed(child.spec, kwargs, child.parent, ctx)
         if child.life is None and child.error:
             self._tree.check_room(child.parent, [None])
+            self._tree.change(child, spec or child.spec)
             self._tree.revive(child)
+        elif spec and child.life:
+            raise HostError(f"the agent {child.name} is at work; cancel it before you change its options", "conflict")
         return facts(child, self._store, ctx)
 
     @handler("rlm.status", effect="pure")
@@ -167,10 +174,9 @@ class Agents(Family):
 
     def _request(self, common: AgentSpec, specs: list[AgentSpec], name: str | None) -> list[Any]:
         """All that makes a map the same map."""
-        options = common.model_dump(exclude={"cell_id", "cell_source"})
         catalog, contexts = self._admission.catalog, [spec.context and spec.context.handle for spec in specs]
         models = [catalog.identity(model) for model in (common.model, catalog.for_callee(None, common))]
-        return ["map", options, name, models, contexts, self._tools()]
+        return ["map", common.identity(), name, models, contexts, self._tools()]
 
     async def _spawn(self, prompt: str, options: ChildOptions | None, ctx: Context) -> Agent:
         parent, options = self.caller(ctx), options or ChildOptions()
@@ -201,9 +207,8 @@ class Agents(Family):
         children = {at: child for at, child in children.items() if child.is_of_use}
         new = [at for at in specs if at not in children]
         tree.check_room(parent, [None] * len(children) + [None if parent.unclaimed else names[at] for at in new])
-        for child in children.values():  # from here on all of them start, or none
-            if child.can_go_on:
-                tree.revive(child)
+        for at, child in children.items():  # from here on all of them start, or none
+            tree.take_up(child, specs[at])
         for at in new:
             children[at] = tree.spawn(specs[at], parent, names[at])
             if batch:

@@ -10,7 +10,7 @@ from pydantic import Field
 from hostbridge_protocol.errors import HostError
 from hostbridge_protocol.text import one_line, without_surrogates
 
-from ..agents.admission import Admission, ChildOptions
+from ..agents.admission import Admission, Changes, ChildOptions
 from ..agents.agent import Agent, Fields, Turn
 from ..agents.briefing import Briefings
 from ..agents.family import Family
@@ -88,6 +88,7 @@ class Chat(Family):
         here: Variables | None = None,
         cells: Annotated[str, Field(max_length=200_000)] = "",
         images: Annotated[list[bytes], Field(max_length=20)] | None = None,
+        kwargs: Changes | None = None,
     ) -> dict[str, Any]:
         """As `rlm.send`, with the person's `cells` and their `images`. `model` holds from now on.
 
@@ -106,7 +107,7 @@ class Chat(Family):
             if model:
                 agent.spec = agent.spec.model_copy(update={"model": await self._admission.model(model, None)})
             agent.new_files.clear()
-            answer = await self._talks.turn(agent, prompt, letter, ctx, show=True)
+            answer = await self._talks.turn(agent, prompt, letter, ctx, show=True, changes=kwargs)
             return {"answer": answer, "files": list(agent.new_files)}
 
     @handler("chat.ran", effect="pure", audience="person")
@@ -169,7 +170,9 @@ class Chat(Family):
         if was.context:
             await admission.contexts.adopt(earlier.session_id, was.context)
         now = {"model": spec.model, "runtime": spec.runtime, "image": None, "folder": self._talks.folder}
-        return await self._tree.adopt(earlier, was.model_copy(update=now), self.caller(ctx), name)
+        now["sub_model"] = was.sub_model if was.sub_model in admission.catalog.names else None
+        spec = await admission.changed(was.model_copy(update=now), Changes(budget=was.budget), None, ctx)
+        return await self._tree.adopt(earlier, spec, self.caller(ctx), name)
 
     async def _find(self, id: str | None, limit: int) -> list[Earlier]:
         return await self._store.read(partial(conversations.of_people, self._talks.folder, id, limit))

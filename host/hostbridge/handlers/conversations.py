@@ -12,7 +12,7 @@ from hostbridge_protocol.client import RESERVED_NAMES
 from hostbridge_protocol.errors import HostError
 from hostbridge_protocol.text import without_surrogates
 
-from ..agents.admission import Admission, ChildOptions, ContextOptions
+from ..agents.admission import Admission, Changes, ChildOptions, ContextOptions
 from ..agents.agent import Agent, Turn
 from ..agents.briefing import Briefings
 from ..agents.family import Family
@@ -68,19 +68,20 @@ class Conversations(Family):
         variables: Variables | None = None,
         output_schema: Schema | None = None,
         show: bool = False,
+        kwargs: Changes | None = None,
     ) -> Any:
         """Send a child its next message, and wait for the answer. Cancelling the request ends only this turn.
 
         `variables` has a handle from `context.put` for each name. With `show` a person is sent its steps, as events.
+        The options in `kwargs` hold from now on.
         """
         child = own_child(self._tree, ctx, target)
         async with self.floor(child, ctx), self.copies(child, variables or {}) as copies:
             if output_schema is not None:
                 await self._admission.check_schema(output_schema)
             text = self._briefings.message(without_surrogates(prompt), copies, output_schema)
-            return await self.turn(
-                child, prompt, Letter(text, Turn(text=text, output_schema=output_schema), copies), ctx, show
-            )
+            letter = Letter(text, Turn(text=text, output_schema=output_schema), copies)
+            return await self.turn(child, prompt, letter, ctx, show, kwargs)
 
     @handler("rlm.get", effect="pure", timeout_s=None)
     async def get(self, target: str, name: str, ctx: Context) -> Any:
@@ -154,14 +155,18 @@ class Conversations(Family):
                 copies[name] = sent.context
             yield copies
 
-    async def turn(self, child: Agent, prompt: str, letter: Letter, ctx: Context, show: bool) -> Any:
+    async def turn(
+        self, child: Agent, prompt: str, letter: Letter, ctx: Context, show: bool, changes: Changes | None
+    ) -> Any:
         """With the floor."""
         assert child.spec is not None
+        spec = await self._admission.changed(child.spec, changes, child.parent, ctx) if changes else child.spec
         if child.deleted:
             raise HostError(f"the agent {child.name} was deleted", "not_found")
         self._tree.check_room(child.parent, [None])
         if child.state is State.NEW:
-            child.spec = child.spec.model_copy(update={"prompt": without_surrogates(prompt)})
+            spec = spec.model_copy(update={"prompt": without_surrogates(prompt)})
+        self._tree.change(child, spec)
         for reference in letter.variables.values():
             self._admission.contexts.lend(child.id, reference.handle)
         self._tree.start(child, letter)

@@ -124,7 +124,7 @@ class Models(Family):
                 left = iter(missing)
                 async with asyncio.TaskGroup() as workers:
                     for _ in missing[: self._in_flight]:
-                        workers.create_task(work(Account(agent.id, wait, agent.revived), left, batch))
+                        workers.create_task(work(agent.account(wait), left, batch))
         return replies
 
     @handler("rlm.find_models", effect="pure")

@@ -5,7 +5,7 @@ import collections
 import contextlib
 import os
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -27,6 +27,7 @@ from .cleaning import clean_prompt, clean_reply, encodable
 from .drafts import Drafter
 from .governor import Busy, Governor, Ticket
 from .ledger import Ledger, Reservation
+from .purses import Purse
 from .replays import Recall, Replays
 
 _UNCAPPED_TOKENS = 4096  # reserved where no budget needs a cap
@@ -45,6 +46,7 @@ class Account(NamedTuple):
     agent_id: str
     wait: Wait | None = None
     revived: float | None = None  # when the agent was set to go on after it had been stopped
+    purses: Sequence[Purse] = ()  # the budgets that it counts against, beside the session's
 
 
 @dataclass
@@ -94,10 +96,11 @@ class ModelCalls:
             if prompt.needs_images and not self._catalog.takes_images(name):
                 setting = "" if settings.images else " (its setting `images` is false)"
                 raise ImagesRefused(f"{name} takes only text{setting}.", "no vision")
-            model = await self._catalog.open(name, priced=self._ledger.budget.usd is not None)
+            priced = any(purse.budget.usd is not None for purse in (self._ledger, *account.purses))
+            model = await self._catalog.open(name, priced=priced)
             charges = Charges(name, model, self._catalog, self._prefixes)
             call = _Call(name, model, prompt, key, account, on_text, self._governor(name, model), charges)
-            if self._ledger.caps_output:
+            if self._caps_output(call):
                 call.window = await self._catalog.context_tokens(name)
             most = settings.max_in_flight
             slot = self._model_slots.setdefault(name, asyncio.Semaphore(most)) if most else contextlib.nullcontext()
@@ -174,8 +177,9 @@ class ModelCalls:
         size, images = prompt.size(), prompt.images
         bound = (prompt.most_input_tokens or size) + getattr(call.model, "extra_image_tokens", 0) * len(images)
         reservation = await self._reserve(call, bound)
-        own_cap = self._ledger.caps_output and prompt.max_tokens is None
-        if self._ledger.caps_output:
+        capped = self._caps_output(call)
+        own_cap = capped and prompt.max_tokens is None
+        if capped:
             prompt = replace(prompt, max_tokens=reservation.max_tokens)
         reported: Reply | None = None
 
@@ -199,7 +203,7 @@ class ModelCalls:
                 call.on_text(encodable(drafter.feed(text)))
 
         # A stream shows how far a reply had got when it was stopped, and when the cache begins to hold its prompt.
-        streamed = bool(call.on_text or self._ledger.caps_output or prompt.cache)
+        streamed = bool(call.on_text or capped or prompt.cache)
         call_id, spent, reply, sent = os.urandom(12).hex(), _FREE, None, False
         failure: Failure | None = _STOPPED
         try:
@@ -247,23 +251,27 @@ class ModelCalls:
             spent = unconfirmed(seen.output_tokens()) if sent else spent
             self._ledger.settle(reservation, spent)
             self._end(call_id, call.account, spent, reply, failure)
-        if met_the_cap and reservation.was_cut and call.on_text is None:  # an agent's next step meets the budget itself
+        if met_the_cap and reservation.cut_by and call.on_text is None:  # an agent's next step meets the budget itself
             wanted = call.prompt.max_tokens or caps.bounds(prompt, call.window, bound)[0]
-            raise self._ledger.cut_short(bound, reservation.max_tokens, wanted, charges.worst_usd)
+            raise reservation.cut_by.cut_short(bound, reservation.max_tokens, wanted, charges.worst_usd)
         return reply
 
     async def _reserve(self, call: _Call, input_tokens: int) -> Reservation:
         prompt, caps = call.prompt, self._caps[call.name]
         least = most = prompt.max_tokens or _UNCAPPED_TOKENS
-        if self._ledger.caps_output and prompt.max_tokens is None:
+        if self._caps_output(call) and prompt.max_tokens is None:
             least, most = caps.bounds(prompt, call.window, input_tokens)
         cost, fewest = call.charges.worst_usd, caps.fewest(prompt, call.cut_at)
-        return await self._ledger.reserve(input_tokens, least, cost, most, call.governor.demand, fewest)
+        demand, purses = call.governor.demand, call.account.purses
+        return await self._ledger.reserve(input_tokens, least, cost, most, demand, fewest, purses)
+
+    def _caps_output(self, call: _Call) -> bool:
+        return self._ledger.caps_output or any(purse.caps_output for purse in call.account.purses)
 
     def _could_go_on(self, call: _Call, reservation: Reservation, input_tokens: int) -> bool:
         """Whether it was only our own cap that cut the reply, and the budget may allow a larger one."""
         least = self._caps[call.name].bounds(call.prompt, call.window, input_tokens)[0]
-        return not reservation.was_cut and least > reservation.max_tokens
+        return not reservation.cut_by and least > reservation.max_tokens
 
     def _replay(self, name: str, account: Account, prompt: Prompt, recorded: Recorded, in_conversation: bool) -> Reply:
         call_id, nominal = os.urandom(12).hex(), Usage(replayed_calls=1, replayed_usd=recorded.usd)

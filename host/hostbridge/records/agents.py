@@ -8,6 +8,7 @@ from hostbridge_protocol.contexts import Kind
 from hostbridge_protocol.runs import RuntimeName
 
 from .messages import Thinking
+from .usage import Usage
 
 Status = Literal["idle", "queued", "running", "completed", "failed", "cancelled"]
 UNFINISHED = ("queued", "running")
@@ -28,8 +29,26 @@ class ContextRef(BaseModel):
     whole: bool = False
 
 
+class CallBudget(BaseModel):
+    """The option `budget`."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True, allow_inf_nan=False)
+
+    calls: Option[Annotated[int, Field(ge=0)]] = None
+    tokens: Option[Annotated[int, Field(ge=0)]] = None
+    usd: Option[Annotated[float, Field(ge=0)]] = None
+
+
+class GivenBudget(CallBudget):
+    """Agents whose budgets have the same `id` share it."""
+
+    id: str
+    of_a_map: Option[bool] = None
+    before: Option[Usage] = None  # what this agent and those below it had used by then
+
+
 class AgentSpec(BaseModel):
-    """A resume starts from it. The store and `sessions show` call it `task`. Only its model can change."""
+    """A resume starts from it. The store and `sessions show` call it `task`. Its options can change between turns."""
 
     model_config = ConfigDict(frozen=True, defer_build=True)
 
@@ -50,3 +69,8 @@ class AgentSpec(BaseModel):
     sub_model: Option[str] = None
     max_turns: Option[int] = None
     max_depth: Option[int] = None  # the levels of agents that it may have below it
+    budget: Option[GivenBudget] = None
+
+    def identity(self) -> dict[str, Any]:
+        """All that makes a task the same task. A budget decides only how far it gets."""
+        return self.model_dump(exclude={"cell_id", "cell_source", "budget"})
