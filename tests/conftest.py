@@ -69,6 +69,14 @@ async def shared_tree(guest):
         yield session
 
 
+@pytest.fixture(scope="session")
+async def jupyterlab(isolated, tmp_path_factory):
+    import lab  # which skips the test if there is no Playwright
+
+    async with lab.serving(tmp_path_factory.getbasetemp()) as server:
+        yield server
+
+
 @pytest.fixture(autouse=True)
 def forget_calls():
     tools.seen.clear()

@@ -2,9 +2,7 @@
 
 import asyncio
 
-import nbformat
 import pytest
-from nbformat import v4
 
 import lab
 from lab import expect
@@ -45,13 +43,11 @@ async def script(asked):
 
 
 @pytest.fixture
-async def page(guest, server, tmp_path, theme):
+async def page(guest, jupyterlab, server, tmp_path, theme):
     server.script = script
-    spec = {"name": "hostbridge", "display_name": "Python (hostbridge)", "language": "python"}
-    document = v4.new_notebook(cells=list(map(v4.new_code_cell, CELLS.values())), metadata={"kernelspec": spec})
-    nbformat.write(document, tmp_path / "demo.ipynb")
+    notebook = lab.write_notebook(tmp_path / "demo.ipynb", CELLS.values())
     config = f"model = 'openai-chat:scripted'\nhandlers = [{TOOLS!r}]\nsandbox.grants = ['math.add']"
-    async with lab.opened(tmp_path / "demo.ipynb", config, theme) as page:
+    async with jupyterlab.opened(notebook, config, theme) as page:
         yield page
 
 
@@ -120,8 +116,7 @@ async def test_a_notebook_in_jupyterlab(page, server, theme):
     output = await run("approve")
     await expect(output).to_contain_text("to = 'ada@example.org'")
     await keep("approval")
-    await output.locator("input").fill("y")
-    await page.keyboard.press("Enter")
+    await lab.answer(output, "y")
     await expect(output).to_contain_text("'sent'")
 
     await expect((await run("child")).locator("img")).to_be_visible()

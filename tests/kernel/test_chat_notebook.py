@@ -53,10 +53,10 @@ class Analyst:
 
 @lab.each_theme
 @pytest.mark.slow
-async def test_the_shipped_conversation(guest, server, tmp_path, theme):
+async def test_the_shipped_conversation(jupyterlab, guest, server, tmp_path, theme):
     server.script = Analyst()
     folder = shutil.copytree(ROOT / "notebooks", tmp_path / "notebooks")
-    async with lab.opened(folder / "chat.ipynb", "model = 'openai-chat:scripted'", theme) as page:
+    async with jupyterlab.opened(folder / "chat.ipynb", "model = 'openai-chat:scripted'", theme) as page:
         await page.set_viewport_size({"width": 1000, "height": 2600})
 
         def cell(text):
