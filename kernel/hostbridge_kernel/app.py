@@ -4,6 +4,7 @@ import contextlib
 import os
 import socket
 import sys
+import sysconfig
 from typing import Any
 
 import zmq
@@ -54,6 +55,9 @@ def create(argv: list[str], lifeline: socket.socket | None, **traits: Any) -> Ho
     app = HostbridgeApp.instance(**traits)
     app.initialize(argv)
     assert isinstance(app.kernel, HostbridgeKernel)
+    if not app.kernel.for_agent:  # so that `!hostbridge` is found in an environment that nobody has activated
+        folders = [*os.get_exec_path(), sysconfig.get_path("scripts")]
+        os.environ["PATH"] = os.pathsep.join(dict.fromkeys(folders))
     if lifeline:
         lifeline.set_inheritable(False)
         os.register_at_fork(after_in_child=lifeline.close)

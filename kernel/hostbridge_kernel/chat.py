@@ -22,6 +22,7 @@ from .cells import Cells
 from .here import Here
 from .magics import as_shown
 from .outputs import Outputs
+from .questions import Questions
 
 _DEFAULT = "chat"
 
@@ -39,12 +40,12 @@ def _parser(program: str, first: str, *flags: str) -> MagicArgumentParser:
 class ChatMagics(Magics):
     shell: Any
 
-    def __init__(self, shell: Any, client: Client, cells: Cells, outputs: Outputs) -> None:
+    def __init__(self, shell: Any, client: Client, cells: Cells, outputs: Outputs, questions: Questions) -> None:
         super().__init__(shell)
         self._client = client
         self._request = client.host_request_sync
         self._outputs = outputs
-        self._here = Here(shell, client, cells, outputs)
+        self._here = Here(shell, client, cells, outputs, questions)
         self._last = _DEFAULT  # the conversation that `%chat` means
         self._seen: dict[str, int] = {}  # how many of the person's cells had run at each conversation's last turn
 

@@ -1,6 +1,7 @@
 """How a cell of the person's ends: what a Stop stops, the last state of its displays, and errors shown briefly."""
 
 import asyncio
+import time
 import traceback
 from types import TracebackType
 from typing import Any
@@ -15,6 +16,7 @@ from .transport import KernelTransport
 HANDLED = (HostError, TypeError, asyncio.CancelledError, KeyboardInterrupt)
 
 _LAST_STATE_S = 12
+_STOPPING_S = 1  # from the first request that a Stop cancels to the last
 _STOPPED = "Stopped."
 
 
@@ -43,11 +45,24 @@ class Endings:
         is_ours = modules[-1].startswith("hostbridge_")
         in_a_magic = any(module.startswith("hostbridge_kernel") for module in modules)
         if stopped and (kind is asyncio.CancelledError or Client.__module__ in modules):
-            shell._showtraceback(kind, kind(_STOPPED), [_STOPPED])
+            said = _STOPPED + self._cut_writes(cell)
+            shell._showtraceback(kind, kind(said), [said])
         elif is_ours and (isinstance(error, TypeError) or (isinstance(error, HostError) and in_a_magic)):
             shell._showtraceback(kind, error, [plain(describe(error))])
         else:
             shell.showtraceback((kind, error, tb if isinstance(error, TypeError) else _up_to_the_bridge(tb)))
+
+    def _cut_writes(self, cell: RunningCell) -> str:
+        """A request that is cancelled gets no reply, so the host is asked what it had begun."""
+        if self._transport.cancelled_at < cell.began:
+            return ""
+        try:
+            request = {"seconds": time.monotonic() - max(cell.began, self._transport.cancelled_at - _STOPPING_S)}
+            names = self._client.host_request_sync("host.cut_writes", request, _LAST_STATE_S)
+        except (HostError, asyncio.CancelledError, KeyboardInterrupt):
+            return ""
+        unknown = f" {', '.join(names)} had begun to write, and the outcome is unknown: check before you run it again."
+        return plain(unknown) if names else ""
 
     def _draw_last(self, cell: RunningCell, stopped: bool) -> None:
         """A request that is cancelled gets no more events, so the last ones are fetched with another."""

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from IPython.core.error import StdinNotImplementedError, UsageError
+from IPython.core.error import UsageError
 from jupyter_client.jsonutil import json_default
 
 from hostbridge_protocol.client import Finished
@@ -15,22 +15,24 @@ from hostbridge_protocol.views.approvals import is_yes
 from .cells import Cells
 from .loops import aside
 from .outputs import Message, Outputs
+from .questions import Questions
 
 _QUESTION = "Run this in your own kernel? [y/N, or say what to do instead] "
 
 
 class Here:
-    def __init__(self, shell: Any, client: Client, cells: Cells, outputs: Outputs) -> None:
+    def __init__(self, shell: Any, client: Client, cells: Cells, outputs: Outputs, questions: Questions) -> None:
         self._shell = shell
         self._client = client
         self._cells = cells
         self._outputs = outputs
+        self._questions = questions
 
     def serve(self, agent_id: str, event: Envelope) -> None:
         """Inside the person's cell, while it waits for the agent."""
         status, messages = "interrupted", _declined("")
         try:
-            answer = _ask(event["code"]) if event["ask"] else "y"
+            answer = self._ask(event["code"]) if event["ask"] else "y"
             if is_yes(answer):
                 messages = []
                 status, messages = self._run(event["id"], event["code"])
@@ -44,15 +46,19 @@ class Here:
         if status == "interrupted":
             raise KeyboardInterrupt
 
+    def _ask(self, code: str) -> str:
+        if (answer := self._questions.ask(f"{spelled_out(code)}\n\n{_QUESTION}")) is None:
+            raise UsageError("--here asks before each cell, and nobody can answer here; see chat.approve")
+        return answer
+
     def _run(self, cell_id: str, code: str) -> tuple[str, list[Message]]:
         outer = self._cells.current()
         assert outer is not None
-        try:
-            with self._outputs.diverted(outer.reference["id"]) as messages, self._cells.running(cell_id, code) as cell:
-                cell.stdin = outer.stdin
-                result = aside(lambda: self._shell.run_cell(code))
-        finally:
-            self._cells.latest = outer
+        with (
+            self._outputs.diverted(outer.reference["id"]) as messages,
+            self._cells.running(cell_id, code, outer.frontend),
+        ):
+            result = aside(lambda: self._shell.run_cell(code))
         error = result.error_before_exec or result.error_in_exec
         if error and Finished.within(error):
             return "ok", [message for message in messages if message[0] != "error"]
@@ -62,10 +68,3 @@ class Here:
 def _declined(remark: str) -> list[Message]:
     text = without_surrogates(f"The person did not let this cell run.{remark}")
     return [("error", {"ename": "Declined", "evalue": text, "traceback": [text]})]
-
-
-def _ask(code: str) -> str:
-    try:
-        return input(f"{spelled_out(code)}\n\n{_QUESTION}")
-    except StdinNotImplementedError:
-        raise UsageError("--here asks before each cell, and nobody can answer here; see chat.approve") from None

@@ -19,17 +19,19 @@ from hostbridge_protocol.client import CellApi
 from hostbridge_protocol.environment import without_keys
 
 from . import agent
-from .approvals import Approvals
 from .cells import Cells
 from .chat import ChatMagics
 from .completion import stub_matcher
 from .endings import HANDLED, Endings
+from .frontends import Frontend, Frontends
 from .magics import HostMagics
 from .outputs import Outputs
+from .questions import Questions
+from .settings import SettingsMagics
 from .transport import KernelTransport
 
 # The frontend that sent the cell. Subshells run cells side by side, so it cannot be an attribute.
-_sender: contextvars.ContextVar[list[bytes]] = contextvars.ContextVar("sender")
+_sender: contextvars.ContextVar[Frontend | None] = contextvars.ContextVar("sender", default=None)
 
 
 class HostbridgeKernel(IPythonKernel):
@@ -44,10 +46,12 @@ class HostbridgeKernel(IPythonKernel):
         self.outputs: Outputs | None = None
         self.transport = KernelTransport(self, self.cells)
         self.api = CellApi(self.transport)
-        self.approvals = Approvals(self, self.cells, self.transport)
+        self.frontends = Frontends(self.session, self.iopub_socket)
+        self.questions = Questions(self, self.cells, self.transport, self.frontends)
         self.endings = Endings(self.cells, self.transport, self.api.client)
         self.transport.on_attach = self._on_attach
-        self.transport.on_approval = self.approvals.hear
+        self.transport.on_question = self.questions.hear
+        self.transport.on_loss = self.questions.lose_host
         # As builtins, these survive `%reset`, and a variable named `host` hides them only until it is deleted.
         vars(builtins).update(self.api.names)
         shell.register_magics(HostMagics(shell, self.api))
@@ -56,7 +60,8 @@ class HostbridgeKernel(IPythonKernel):
             agent.adapt(shell, self.api)
         else:
             self.outputs = Outputs(self.session)
-            shell.register_magics(ChatMagics(shell, self.api.client, self.cells, self.outputs))
+            shell.register_magics(ChatMagics(shell, self.api.client, self.cells, self.outputs, self.questions))
+            shell.register_magics(SettingsMagics(shell, self.api.client, self.questions))
             self.transport.on_event = self.cells.show
             shell.set_custom_exc(HANDLED, self.endings.show_error)
 
@@ -75,8 +80,19 @@ class HostbridgeKernel(IPythonKernel):
         # Bridge messages skip ipykernel's dispatch, whose busy and idle messages would mislead frontends.
         self.transport.drain([frame.bytes for frame in msg])
 
+    async def shell_channel_thread_main(self, msg: list[zmq.Frame]) -> None:
+        if self.cells.active:
+            self.frontends.arrived(msg)
+        await super().shell_channel_thread_main(msg)
+
+    def set_parent(self, ident: Any, parent: dict[str, Any], channel: str = "shell") -> None:
+        super().set_parent(ident, parent, channel)
+        # A no fails the cell that asked, which must not take with it the cell that the person ran to be asked.
+        if (queued := self.frontends.dequeued(parent)) and queued.stood_in and not parent["header"].get("subshell_id"):
+            self._aborting = False
+
     async def execute_request(self, stream: Any, ident: list[bytes], parent: dict[str, Any]) -> None:
-        _sender.set(ident)
+        _sender.set(Frontend(ident, parent) if parent["content"].get("allow_stdin") else None)
         await super().execute_request(stream, ident, parent)
 
     async def do_execute(
@@ -93,11 +109,9 @@ class HostbridgeKernel(IPythonKernel):
         parent = self.get_parent("shell")
         if "import" in code:
             await self.transport.host_started()  # it brings the names of the skills
-        with self.cells.running(parent["header"]["msg_id"], code) as cell:
+        with self.cells.running(parent["header"]["msg_id"], code, _sender.get(), silent) as cell:
             if self.outputs and not silent:
                 self.outputs.begin(cell.reference["id"], code)
-            if allow_stdin:
-                cell.stdin = _sender.get(), parent
             try:
                 return await super().do_execute(
                     code,
@@ -116,11 +130,11 @@ class HostbridgeKernel(IPythonKernel):
 
     def raw_input(self, prompt: str = "") -> Any:
         cell = self.cells.current()
-        with self.approvals.stdin_lock, cell.displays.asking() if cell else contextlib.nullcontext():
+        with self.questions.stdin_lock, cell.displays.asking() if cell else contextlib.nullcontext():
             return super().raw_input(prompt)
 
     def getpass(self, *args: Any, **kwargs: Any) -> Any:
-        with self.approvals.stdin_lock:
+        with self.questions.stdin_lock:
             return super().getpass(*args, **kwargs)
 
     @contextlib.contextmanager

@@ -12,6 +12,7 @@ import os
 import queue
 import socket
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -39,8 +40,10 @@ class KernelTransport:
         self.lifeline: socket.socket | None = None
         self.on_attach: Callable[[dict[str, Any]], None] = lambda content: None
         self.on_event: Callable[[Pending, Envelope], None] = lambda pending, event: None
-        self.on_approval: Callable[[str, Envelope], None] = lambda comm_id, event: None
+        self.on_question: Callable[[str, Envelope], None] = lambda comm_id, event: None
+        self.on_loss: Callable[[], None] = lambda: None
         self.pending: dict[str, Pending] = {}
+        self.cancelled_at = 0.0  # when a request was last given up
         self._kernel = kernel
         self._cells = cells
         self._framer = framing.Framer(kernel.session.key, kernel.session.signature_scheme)
@@ -85,6 +88,7 @@ class KernelTransport:
 
     def cancel(self, pending: Pending) -> None:
         if self.pending.pop(pending.id, None):
+            self.cancelled_at = time.monotonic()
             self.post("comm_close", pending.id, {})
 
     def cancel_model_requests(self, cell: RunningCell) -> None:
@@ -153,6 +157,7 @@ class KernelTransport:
 
     def _lose_host(self, reason: str) -> None:
         self._gone, self._host = reason, None
+        self.on_loss()
         self._flush()
         self._fail(list(self.pending), HostError(reason, "host_gone", "ambiguous"))
 
@@ -224,8 +229,11 @@ class KernelTransport:
     def _route(self, comm_id: str, data: Envelope, batches: _Batches) -> None:
         if data.get("status") != "event":
             pending = self.pending.pop(comm_id, None)
-        elif data.get("kind") == "approval":
-            self.on_approval(comm_id, data)
+        elif comm_id == envelopes.SESSION and data.get("kind") == "greeting":
+            self.on_attach(data)
+            return
+        elif comm_id == envelopes.SESSION or data.get("kind") == "approval":
+            self.on_question(comm_id, data)
             return
         else:
             pending = self.pending.get(comm_id)

@@ -10,10 +10,11 @@ import papermill
 import pexpect
 import pytest
 import zmq
-from jupyter_client.manager import AsyncKernelManager, start_new_async_kernel
+from jupyter_client.manager import AsyncKernelManager
 from nbclient import NotebookClient
 from nbformat import v4
 
+from frontends import Frontend, stock_frontend
 from support import TOOLS, cli, descendants, is_gone, spawn, until
 
 CELLS = [
@@ -41,33 +42,10 @@ def printed(document):
     return ["".join(output.get("text", "") for output in cell.outputs) for cell in document.cells]
 
 
-class Frontend:
-    def __init__(self, manager, client):
-        self.manager, self.client = manager, client
-
-    async def run(self, code, answer=None):
-        texts, self.prompts = [], []
-
-        def on_output(message):
-            assert not message["msg_type"].startswith("comm"), "a frontend saw the bridge's traffic"
-            content = message["content"]
-            texts.append(content.get("text") or content.get("evalue") or content.get("data", {}).get("text/plain", ""))
-
-        def on_input(message):
-            self.prompts.append(message["content"]["prompt"])
-            self.client.input(answer)
-
-        options = {"output_hook": on_output, "stdin_hook": on_input, "allow_stdin": answer is not None}
-        await self.client.execute_interactive(code, timeout=60, stop_on_error=False, **options)
-        return "".join(texts)
-
-
 @pytest.fixture
 async def frontend():
-    manager, client = await start_new_async_kernel(kernel_name="hostbridge")
-    yield Frontend(manager, client)
-    client.stop_channels()
-    await manager.shutdown_kernel(now=True)
+    async with stock_frontend() as frontend:
+        yield frontend
 
 
 @pytest.mark.slow
@@ -91,6 +69,10 @@ def test_jupyter_console():
         console.expect(r"In \[1\]")
         console.sendline("await host.math.add(a=40_000, b=2)")
         console.expect("40002")
+        console.sendline("await host.mail.send(to='ada')")
+        console.expect(r"to = 'ada'\s+Approve\? \[y/N\] ")
+        console.sendline("y")
+        console.expect("'sent'")
         console.sendline("exit")
         console.expect(pexpect.EOF)
 

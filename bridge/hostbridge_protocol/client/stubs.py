@@ -50,7 +50,7 @@ class Stub:
         return self._client.host_request(self._name, kwargs, args=args)
 
     def __dir__(self) -> list[str]:
-        names = ("describe" if name == "host.describe" else name for name in self._types())
+        names = (name for name in self._types() if self._name or not name.startswith("host."))
         below = {name[len(self._prefix) :].partition(".")[0] for name in names if name.startswith(self._prefix)}
         return sorted(_in_python(name) for name in below if name.isidentifier())
 
@@ -88,6 +88,7 @@ class Stub:
 
     def _types(self) -> dict[str, dict[str, Any]]:
         try:
-            return dict(self._client.host_request_sync("host.describe", None, _DESCRIBE_TIMEOUT_S)["types"])
+            types: dict[str, Any] = self._client.host_request_sync("host.describe", None, _DESCRIBE_TIMEOUT_S)["types"]
         except HostError:
             return {}  # completion must not fail; the call itself reports what is wrong
+        return {name.removeprefix("host."): entry for name, entry in types.items()} | types

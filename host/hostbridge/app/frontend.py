@@ -19,7 +19,7 @@ from hostbridge_protocol.errors import HostError
 from ..broker.backlog import Send
 from ..broker.port import Port
 from ..config import ConfigError, sources
-from ..kernels.approvals import KernelApprover
+from ..kernels.approvals import KernelAsker
 from ..kernels.bridge import Bridge
 from ..processes.streams import PacketStream
 from ..runtimes.here import PersonPort
@@ -47,22 +47,21 @@ async def serve(lifeline: socket.socket) -> None:
     heard: asyncio.Queue[Any] = asyncio.Queue()
     PacketStream(lifeline).listen(heard.put_nowait, lambda error: heard.put_nowait(None))
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, heard.put_nowait, None)
-    approver = KernelApprover()
+    asker = KernelAsker()
     async with contextlib.AsyncExitStack() as exits:
         port: Port
         host = None
         try:
-            host = await exits.enter_async_context(Host(sources.load(), approver=approver))
+            host = await exits.enter_async_context(Host(sources.load(), approver=asker.approve))
             port = PersonPort(host.broker, host.here)
             greeting = {"skills": host.skills.index(with_folders=True), "keys": host.key_variables}
-            approver.broker = host.broker
         except ConfigError as error:
             logging.getLogger("hostbridge").error("%s", redact(str(error)))
             port, greeting = _Misconfigured(error), {}
         if (details := await heard.get()) is None:
             return
         bridge = Bridge(values.loads(details.text), port, {**greeting, "if_vacant": True})
-        bridge.on_answer = approver.hear
+        bridge.on_answer, asker.tell = asker.hear, bridge.tell
         if host:
             host.warm_up()
         await heard.get()

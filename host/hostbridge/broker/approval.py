@@ -22,12 +22,13 @@ class ApprovalRequest:
     run_id: str | None = None
     cell_source: str | None = None
     caller: str = "Your cell"  #: who asks, in words
+    cell_id: str | None = None
 
 
 Approver = Callable[[ApprovalRequest], Awaitable[bool]]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Approvals:
     approver: Approver | None = None
     expires_s: float = 600
@@ -47,6 +48,13 @@ class Approvals:
             raise HostError(f"{needs}, and none came within {self.expires_s:g} s", "approval_expired")
         if asking.cancelled() or not asking.result():
             raise HostError(f"{needs}, and it was rejected", "approval_rejected")
+
+
+def with_defaults(payload: dict[str, Any], schema: dict[str, Any]) -> dict[str, Any]:
+    """What the handler will get: an argument that was left out can matter as much as any other."""
+    fields = schema.get("properties", {}).items()
+    left_out = ((name, field) for name, field in fields if name not in payload and isinstance(field, dict))
+    return payload | {name: field["default"] for name, field in left_out if "default" in field}
 
 
 async def _ask(approver: Approver, request: ApprovalRequest) -> bool:

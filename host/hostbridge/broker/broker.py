@@ -11,6 +11,7 @@ import hashlib
 import inspect
 import logging
 import sys
+import time
 from collections import Counter
 from collections.abc import Iterable
 from functools import partial
@@ -27,7 +28,7 @@ from ..util.clock import Clock, Winder
 from ..util.door import Door
 from ..util.secrets import redact
 from ..util.threads import ThreadLimit
-from .approval import ApprovalRequest, Approvals
+from .approval import ApprovalRequest, Approvals, with_defaults
 from .backlog import Backlog, Send
 from .caller import Caller
 from .context import Context
@@ -97,6 +98,7 @@ class Broker:
         self._seen: set[str] = set()
         self._seen_before: set[str] = set()
         self._unwinding: set[asyncio.Task[None]] = set()
+        self._cut_at: dict[str, float] = parent._cut_at if parent else {}
         self._agents_threads: ThreadLimit = parent._agents_threads if parent else ThreadLimit(_THREADS_OF_ALL_AGENTS)
         if parent and caller.run_id:  # a thread can outlive the Run that it served
             self._threads: ThreadLimit = parent._threads
@@ -141,7 +143,7 @@ class Broker:
             request = envelopes.read_request(data)
             call.receipt.capability = request.type
             handlers = self.plan.handlers
-            named = handlers.get(request.type)
+            named = handlers.get(request.type) or handlers.get(f"host.{request.type}")  # as in `host.status()`
             if named and request.args:
                 named.name_arguments(request.args, request.payload)
             packed = values.pack(request.payload)
@@ -175,12 +177,12 @@ class Broker:
             self.cancel(call_id)
         self._seen, self._seen_before = set(), set()  # the next runtime counts its calls from the start
 
-    def announce(self, data: Envelope) -> str | None:
-        """Send an event on the caller's oldest request, and return its id; None if there is none."""
-        call = next(iter(self.calls.values()), None)
-        if call:
-            self._emit(call, values.pack(data))
-        return call.receipt.call_id if call else None
+    async def cut_writes(self, seconds: float) -> list[str]:
+        """The writing handlers, called by anyone in its session, that were cancelled midway in the last `seconds`."""
+        since = time.monotonic() - seconds
+        if self._unwinding:  # a Run or an agent that is being stopped has calls of its own
+            await asyncio.wait(self._unwinding, timeout=_UNWIND_S)
+        return [name for name, at in self._cut_at.items() if at >= since and name not in self._table.built_in]
 
     async def close(self, grace_s: float = CLOSE_GRACE_S, only_writes: bool = False) -> None:
         """Refuse new calls, give those in flight `grace_s` to end, and cancel the rest.
@@ -248,7 +250,7 @@ class Broker:
     ) -> None:
         try:
             if entry.approval:
-                await self._approve(entry.name, payload, context)
+                await self._approve(entry, payload, context)
             self.events.publish(CallDispatching(self.caller.agent_id, self.caller.run_id, call.receipt, call.writes))
             if call.writes and self._commit:
                 await self._commit()
@@ -284,12 +286,17 @@ class Broker:
             await call.send.wait(call.size)
         call.receipt.dispatched, call.waits_for = True, None
 
-    async def _approve(self, name: str, payload: dict[str, Any], context: Context) -> None:
-        caller = self.caller
-        with context.waiting():
-            await self.approvals.obtain(
-                ApprovalRequest(name, payload, caller.agent_id, caller.run_id, context.cell_source, str(caller))
-            )
+    async def _approve(self, entry: Handler, payload: dict[str, Any], context: Context) -> None:
+        caller, arguments = self.caller, with_defaults(payload, entry.signature.input_schema)
+        who = caller.agent_id, caller.run_id, context.cell_source, str(caller), context.cell_id
+        try:
+            with context.waiting():
+                await self.approvals.obtain(ApprovalRequest(entry.name, arguments, *who))
+        except BaseException:
+            for broker in self._lineage:  # it has not run, so it has used up nothing
+                broker._total -= 1
+                broker._spent[entry.name] -= entry.max_calls is not None
+            raise
 
     def _emit(self, call: _Call, packed: values.Packed) -> None:
         if self.calls.get(call.receipt.call_id) is call:
@@ -316,6 +323,8 @@ class Broker:
             effects = "settled" if finished else "ambiguous"
         receipt.outcome = "ambiguous" if effects == "ambiguous" else "error" if receipt.dispatched else "denied"
         receipt.code = error.code
+        if effects == "ambiguous" and error.code == "cancelled":
+            self._cut_at[receipt.capability] = time.monotonic()
         reply = envelopes.failure(HostError(clip(redact(str(error)), 20_000), ForeignCode(str(error.code)), effects))
         self._settle(call, values.pack(reply), effects)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from ..agents.agent import Agent
 from ..agents.family import Family
+from ..broker.context import Context
 from ..broker.handler import handler
 from ..skills.catalog import Skills
 
@@ -22,6 +23,13 @@ class Housekeeping(Family):
     async def status(self) -> dict[str, Any]:
         """The session's id, model, runtime, usage, budget, skills, and whatever is wrong with its set-up."""
         return self._status()
+
+    @handler("host.cut_writes", effect="pure", audience="person")
+    async def cut_writes(self, seconds: float, ctx: Context) -> list[str]:
+        """The writing handlers that were cancelled midway in the last `seconds`. The kernel asks after a Stop."""
+        broker = self.caller(ctx).broker
+        assert broker is not None
+        return await broker.cut_writes(seconds)
 
     @handler("host.reload", effect="workspace_read", audience="person")
     async def reload(self) -> dict[str, Any]:

@@ -1,42 +1,48 @@
-"""Approvals under a stock frontend: the question rides on a request of the person's kernel."""
+"""Questions for the person under a stock frontend. Their kernel puts each one, and sends the answer."""
 
 import asyncio
 import itertools
+from collections.abc import Callable
+from typing import Any
 
 from hostbridge_protocol import envelopes
 from hostbridge_protocol.envelopes import Envelope
 
 from ..broker.approval import ApprovalRequest
-from ..broker.broker import Broker
-
-_RETRY_S = 0.25
 
 
-class KernelApprover:
-    """While no cell waits on the host there is nowhere to ask, and the question waits for one that does."""
-
-    broker: Broker
+class KernelAsker:
+    tell: Callable[[Envelope], None]
 
     def __init__(self) -> None:
         self._ids = itertools.count()
-        self._answers: dict[str, asyncio.Future[object]] = {}
+        self._answers: dict[str, asyncio.Future[Envelope]] = {}
 
-    async def __call__(self, request: ApprovalRequest) -> bool:
+    async def approve(self, request: ApprovalRequest) -> bool:
+        """While no cell is running there is nowhere to ask, and the question waits for one."""
+        fields = {"type": request.type, "arguments": request.arguments, "caller": request.caller}
+        return (await self._put("approval", {**fields, "cell": request.cell_id})).get("approved") is True
+
+    async def ask(self, cell_id: str | None, prompt: str, shown: str = "", hidden: bool = False) -> str | None:
+        """What the person types under that cell. None if it has ended, or its frontend takes no input."""
+        fields = {"cell": cell_id, "prompt": prompt, "shown": shown, "hidden": hidden}
+        answer = (await self._put("question", fields)).get("answer")
+        return answer if isinstance(answer, str) else None
+
+    def hear(self, data: Envelope) -> None:
+        answer = self._answers.get(str(data.get("approval", data.get("question"))))
+        if answer and not answer.done():
+            answer.set_result(data)
+
+    async def _put(self, kind: str, fields: dict[str, Any]) -> Envelope:
         key = str(next(self._ids))
-        question = {"id": key, "type": request.type, "arguments": request.arguments, "caller": request.caller}
+        answer: asyncio.Future[Envelope] = asyncio.get_running_loop().create_future()
+        self._answers[key] = answer
         try:
-            while True:
-                self._answers[key] = answer = asyncio.get_running_loop().create_future()
-                if self.broker.announce(envelopes.event("approval", question)) and await answer is not None:
-                    return answer.result() is True
-                await asyncio.sleep(_RETRY_S)
+            self.tell(envelopes.event(kind, {"id": key, **fields}))
+            return await answer
         except asyncio.CancelledError:
-            self.broker.announce(envelopes.event("approval", {"id": key, "withdrawn": True}))
+            self.tell(envelopes.event(kind, {"id": key, "withdrawn": True}))
             raise
         finally:
             del self._answers[key]
-
-    def hear(self, data: Envelope) -> None:
-        answer = self._answers.get(str(data.get("approval")))
-        if answer and not answer.done():
-            answer.set_result(data.get("approved"))

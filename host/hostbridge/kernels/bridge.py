@@ -33,6 +33,10 @@ class Bridge:
         self._replies.pid = pid
         self._channel.send("host_attach", json.dumps({"version": envelopes.VERSION, **greeting}).encode())
 
+    def tell(self, event: Envelope) -> None:
+        """An event that belongs to no request."""
+        self._reply(envelopes.SESSION, values.pack(event))
+
     def close(self) -> None:
         """Nothing can hear a reply any more, so what is still in flight is cancelled."""
         self._channel.close(linger=True)
