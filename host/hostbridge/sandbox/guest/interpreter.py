@@ -1,11 +1,11 @@
 """Runs the user's code: a whole program, one cell of many, or source that is still arriving."""
 
-import ast
 import asyncio
 import atexit
 import builtins
 import gc
 import inspect
+import io
 import linecache
 import sys
 import types
@@ -18,10 +18,9 @@ from hostbridge_protocol.errors import HostError
 from hostbridge_protocol.keeping.variables import Variables
 from hostbridge_protocol.text import clip, without_surrogates
 
-from . import displays, results
+from . import compiling, displays, results
 from .statements import StatementBuffer
 
-_FLAGS = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
 _PROGRAM, _SETUP = "<sandbox>", "<setup>"
 _MAX_ERROR_CHARS = 20_000
 
@@ -89,10 +88,13 @@ class Interpreter:
         return values.pack(report)
 
     def _program(self, code: str, complete: bool) -> None:
+        if complete and not self._arriving.begun:
+            self._last = self._run_source(code, _PROGRAM)
+            return
         ready = self._arriving.take(code, complete)
         linecache.cache[_PROGRAM] = (0, None, self._arriving.lines, _PROGRAM)
         for tree in ready:
-            self._last = self._run(tree, _PROGRAM)
+            self._last = self._run(compiling.from_tree(tree, _PROGRAM))
 
     def _cell(self, code: str) -> str | None:
         self._cells += 1
@@ -115,18 +117,12 @@ class Interpreter:
             gc.freeze()  # a collection in a Run would otherwise copy every page of the image
 
     def _run_source(self, code: str, name: str) -> Any:
-        linecache.cache[name] = (0, None, code.splitlines(keepends=True), name)
-        return self._run(compile(code, name, "exec", _FLAGS | ast.PyCF_ONLY_AST), name)
+        lines = io.StringIO(code, newline="").readlines()
+        linecache.cache[name] = (0, None, lines, name)
+        return self._run(compiling.from_lines(lines, name))
 
-    def _run(self, tree: ast.Module, name: str) -> Any:
-        """Run the statements, and return the value of the last one if it is an expression."""
-        last = tree.body[-1] if tree.body else None
-        parts = []
-        if isinstance(last, ast.Expr):
-            tree.body.pop()
-            parts.append(compile(ast.Expression(last.value), name, "eval", _FLAGS))
-        if tree.body:
-            parts.insert(0, compile(tree, name, "exec", _FLAGS))
+    def _run(self, parts: list[types.CodeType]) -> Any:
+        """The value of the last part."""
         if any(code.co_flags & inspect.CO_COROUTINE for code in parts):
             self._loop = self._loop or asyncio.new_event_loop()
             return self._loop.run_until_complete(self._run_awaiting(parts))

@@ -8,18 +8,20 @@ import warnings
 
 _FLAGS = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT | ast.PyCF_ONLY_AST
 # A line that starts like this belongs to the statement above it, or says nothing about it.
-_CONTINUES = re.compile(r"[\s#)\]}]|(?:else|elif|except|finally)\b")
+CONTINUES = re.compile(r"[\s#)\]}]|(?:else|elif|except|finally)\b")
 
 
 class StatementBuffer:
     def __init__(self) -> None:
         self.lines: list[str] = []
+        self.begun = False
         self._partial = ""
         self._done = 0  # lines already handed out
         self._discarding = False
 
     def take(self, text: str, complete: bool) -> list[ast.Module]:
         """Add `text`, and return what can now run. With `complete`, that is all the rest."""
+        self.begun = True
         lines = io.StringIO(self._partial + text, newline="").readlines()
         self._partial = lines.pop() if lines and not complete and not lines[-1].endswith("\n") else ""
         seen = len(self.lines)
@@ -35,7 +37,7 @@ class StatementBuffer:
 
     def _settled(self, seen: int) -> ast.Module | None:
         """The longest run of waiting lines that no later text can change the meaning of."""
-        starts = [at for at in range(seen, len(self.lines)) if not _CONTINUES.match(self.lines[at])]
+        starts = [at for at in range(seen, len(self.lines)) if not CONTINUES.match(self.lines[at])]
         if len(self.lines) > seen and (starts or not self.lines[-1][0].isspace()):
             starts.append(len(self.lines))
         for end in reversed(starts[-3:]):
