@@ -120,7 +120,7 @@ def test_a_damaged_artifact_fails_verification(guest, tmp_path, damage):
     assert artifact.verify(copy)
     if damage == "flip":
         with (copy / artifact.COMPILED).open("r+b") as file:
-            file.seek(20_000_000)
+            file.seek(10_000_000)
             file.write(b"damage")
     elif damage == "remove":
         (copy / "root" / "python").unlink()

@@ -16,9 +16,6 @@ class WitWorld:
     def warm(self, folder: str) -> None:
         system.renew(folder)
 
-    def align(self, bytes_: int) -> None:
-        system.align(bytes_)
-
     def execute(self, packet: str) -> str:
         _, _, text, buffers = packets.decode(packet.encode("latin-1"))
         del packet

@@ -49,6 +49,8 @@ _COMMON = """
 
 def export_library() -> None:
     """Write the standard library and the time zones out, compiled, for imports that come late."""
+    if (_ROOT / "python").exists():  # kept from an earlier build
+        return
     with zipfile.ZipFile(_ROOT / "python", "w") as archive:
         for base, top in ((Path("/python"), ""), (Path("/0"), "tzdata")):
             for folder, folders, files in os.walk(base / top):
@@ -147,11 +149,10 @@ def take_census(file: str) -> None:
         elif isinstance(item, types.CodeType):
             keep([item.co_consts, item.co_names, item.co_filename, item.co_qualname])
     seen.clear()
-    _KEPT.append(marker := (seed := os.urandom(16)) * 2)  # doubled, so that only this one copy of it exists
-    numbers = array.array("I", [id(marker) + sys.getsizeof(b"") - 1])
-    numbers.extend(id(part) for item in itertools.islice(_KEPT, start, None) for part in (item, type(item)))
-    with open(file, "wb") as census:
-        census.writelines([seed, numbers])
+    numbers = array.array(
+        "I", (id(part) for item in itertools.islice(_KEPT, start, None) for part in (item, type(item)))
+    )
+    Path(file).write_bytes(numbers)
 
 
 def fill_holes() -> None:

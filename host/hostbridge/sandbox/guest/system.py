@@ -81,10 +81,3 @@ def renew(folder: str) -> None:
     for renewal in RENEWALS:
         renewal()
     _chdir(folder)
-
-
-def align(more_bytes: int) -> None:
-    os.access("/tmp", os.F_OK)
-    for fd in (1, 2):
-        os.write(fd, b"")
-    os.read(0, max(1, more_bytes))  # allocates its buffer without touching it, and meets the end of stdin

@@ -15,9 +15,10 @@ from pathlib import Path
 import hostbridge_protocol
 
 COMPILED = "guest.cwasm"
+IMAGE = "guest.image"  # the memory that it starts with
 ROOT = "root"  # what the guest sees as /
 MANIFEST = "manifest.json"
-# With packages, the memory to start from, by whether there is a workspace: the C library remembers the mounts.
+# With packages, the memory to start from, by whether there is a workspace: an import may note its working folder.
 IMAGES = {False: "packages.image", True: "packages-and-workspace.image"}
 
 _HERE = Path(__file__).parent
@@ -35,23 +36,26 @@ def files_below(folder: Path) -> Iterator[Path]:
 
 def locate(cache: Path, packages: Sequence[str]) -> Path:
     digest = hashlib.sha256(f"{sys.platform} {platform.machine()}".encode())
-    inputs = [_HERE / name for name in ("build.py", "engine.py", "immortal.py", "patching.py")]
-    inputs += files_below(_HERE / "patches")
+    inputs = [_HERE / name for name in ("build.py", "engine.py", "immortal.py", "memory.py")]
+    inputs += [path for path in files_below(_HERE / "rewriter") if path.parent.name not in LEFT_OUT]
     inputs += [path for folder in SOURCES.values() for path in files_below(folder) if path.parent.name not in LEFT_OUT]
     if packages:
-        inputs += [_HERE / name for name in ("packages.py", "preimport.py", "rewriting.py")]
+        inputs += [_HERE / name for name in ("packages.py", "preimport.py", "package_edits.py")]
         inputs += sorted(PACKAGED.glob("*.py"))
         digest.update(" ".join(sorted(packages)).encode())
     for path in inputs:
         digest.update(path.name.encode() + hashlib.sha256(path.read_bytes()).digest())
-    for tool in ("componentize_py", "wasmtime", "tzdata", "cloudpickle"):
-        digest.update(_installed_as(tool).encode())
+    digest.update(tools().encode())
     if packages:
         from .packages import is_machine_code, package_files
 
         for name, path in sorted(package_files(packages).items()):
             digest.update(name.encode() + hashlib.sha256(b"" if is_machine_code(name) else path.read_bytes()).digest())
     return cache / f"guest-{digest.hexdigest()[:24]}"
+
+
+def tools() -> str:
+    return " ".join(map(_installed_as, ("componentize_py", "wasmtime", "tzdata", "cloudpickle")))
 
 
 def _installed_as(module: str) -> str:

@@ -1,5 +1,6 @@
 """Builds the guest: `python -m hostbridge.sandbox.wasm.build FOLDER [PACKAGE ...]`, under the cache's lock."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -12,16 +13,17 @@ from pathlib import Path
 import cloudpickle
 import componentize_py
 import tzdata
+import wasmtime
 from wasmtime.component import Component
 
 from hostbridge_protocol import packets, values
 
-from . import artifact
-from .engine import THREAD_STACK_BYTES, new_engine
+from . import artifact, rewriter
+from .engine import THREAD_STACK_BYTES, new_config
 from .immortal import make_immortal
 from .machine import Instance, Machine, load
 from .packages import copy_pure, extensions, modules_to_import, package_files
-from .patching import patch
+from .parts import Part
 from .preimport import make_images
 
 # A package's own tests can be half of it. They still import, from their source.
@@ -32,6 +34,8 @@ unchecked = py_compile.PycInvalidationMode.UNCHECKED_HASH
 compileall.compile_dir("/packages", quiet=2, rx=re.compile("/tests/"), invalidation_mode=unchecked)
 """
 _COMPILER_MEMORY_BYTES = 2 << 30
+# The image says here where the guest's clock is, so that the code need not. The C stack never gets this deep.
+_CLOCK_POINTER = 1020
 
 
 def build(folder: Path, packages: Sequence[str]) -> None:
@@ -42,7 +46,7 @@ def build(folder: Path, packages: Sequence[str]) -> None:
         if packages:
             _add_packages(load(folder.parent, [], _step)[0], staged, packages)
         else:
-            _build_plain(work, staged)
+            _build_plain(folder.parent, work, staged)
         manifest = {"name": folder.name, "files": artifact.contents(staged)}
         (staged / artifact.MANIFEST).write_text(json.dumps(manifest, indent=1))
         if folder.exists():
@@ -56,17 +60,48 @@ def _step(message: str) -> None:
     print(f"step {message}", flush=True)
 
 
-def _build_plain(work: Path, staged: Path) -> None:
-    _lay_out(app := work / "app")
+def _build_plain(cache: Path, work: Path, staged: Path) -> None:
     _step("1/3 Taking a snapshot of CPython")
-    _componentize(work, app)
+    component = take_snapshot(cache, work)
     _step("2/3 Compiling it to machine code")
-    component = patch((work / "guest.wasm").read_bytes(), {"clock": int((app / "clock").read_text())})
-    compiled = Component(new_engine(), component).serialize()
-    make_immortal(compiled, (app / "census").read_bytes())
-    (staged / artifact.COMPILED).write_bytes(compiled)
+    code, image = rewriter.rewrite(component)
+    compiled = _compile(cache, code)
     _step("3/3 Writing the manifest")
-    (app / artifact.ROOT).rename(staged / artifact.ROOT)
+    assemble(work, compiled, image, staged)
+
+
+def take_snapshot(cache: Path, work: Path) -> bytes:
+    """A component that has imported the guest's modules."""
+    _lay_out(app := work / "app")
+    archive = app / artifact.ROOT / "python"
+    library = Part(cache, "library", (app / "hostbridge_guest" / "snapshot.py").read_bytes())
+    if kept := library.read():
+        archive.write_bytes(kept)
+    _componentize(work, app)
+    if not kept:
+        library.keep(archive.read_bytes())
+    return rewriter.patch((work / "guest.wasm").read_bytes(), {"clock": _CLOCK_POINTER})
+
+
+def assemble(work: Path, compiled: bytes, image: bytearray, folder: Path) -> None:
+    """All that a `Machine` needs, from the snapshot that was taken in `work`."""
+    app = work / "app"
+    make_immortal(image, (app / "census").read_bytes())
+    image[_CLOCK_POINTER : _CLOCK_POINTER + 4] = int((app / "clock").read_text()).to_bytes(4, "little")
+    (folder / artifact.IMAGE).write_bytes(image)
+    (folder / artifact.COMPILED).write_bytes(compiled)
+    shutil.copytree(app / artifact.ROOT, folder / artifact.ROOT)
+
+
+def _compile(cache: Path, code: bytes) -> bytes:
+    engine = wasmtime.Engine(new_config())
+    part = Part(cache, "code", code + Path(__file__).with_name("engine.py").read_bytes())
+    if kept := part.read():
+        with contextlib.suppress(wasmtime.WasmtimeError):  # it is for another kind of processor
+            Component.deserialize(engine, kept)
+            return kept
+    part.keep(compiled := bytes(Component(engine, code).serialize()))
+    return compiled
 
 
 def _add_packages(plain: Machine, staged: Path, packages: Sequence[str]) -> None:
@@ -87,7 +122,7 @@ def _add_packages(plain: Machine, staged: Path, packages: Sequence[str]) -> None
         report = values.unpack(packets.decode(thread.submit(compile_all).result()).text)
     if error := report.get("error"):
         raise RuntimeError(f"cannot compile sandbox.packages: {error['type']}: {error['message']}")
-    if sys.platform == "linux":  # only there can a guest's memory be found
+    if sys.platform == "linux":  # only there can it be seen which files an import leaves open
         make_images(staged, modules_to_import(packages), _step)
 
 

@@ -1,9 +1,8 @@
 """The guest as wasmtime runs it: loaded once per template, instantiated once per Run."""
 
 import ctypes
-import os
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +10,9 @@ import wasmtime
 from wasmtime import _ffi as ffi
 from wasmtime.component import Component, Linker
 
-from . import artifact, memory
-from .engine import new_engine
+from . import artifact
+from .engine import new_config
+from .memory import Memory
 
 # `send`, `receive` and `execute` go through wasmtime's C API. Its Python wrapper looks up the function's
 # type on every call, which costs more than the rest of a host call does.
@@ -50,13 +50,14 @@ class Machine:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.root = str(folder / artifact.ROOT)
-        self.engine = new_engine()
+        self.image = str(folder / artifact.IMAGE)
+        self.memory = Memory()
+        self.engine = wasmtime.Engine(new_config(self.memory))
         self.component = Component.deserialize_file(self.engine, str(folder / artifact.COMPILED))
-        self.exports = {name: self.component.get_export_index(name) for name in ("warm", "align", "execute")}
+        self.exports = {name: self.component.get_export_index(name) for name in ("warm", "execute")}
         self.linker = Linker(self.engine)
         self.linker.add_wasip2()
         self.cpu_origin_ns = 0
-        self.growth: dict[str, list[int]] = {}  # the requests that make a guest as large as each image
         self._imports = {
             b"send": _Import(self._send),
             b"receive": _Import(self._receive),
@@ -105,9 +106,14 @@ def load(cache: Path, packages: Sequence[str], report: Callable[[str], None]) ->
 class Instance:
     """One fresh guest. It has no environment, stdin or network, and only these folders."""
 
-    def __init__(self, machine: Machine, memory_bytes: int, folders: Mapping[str, str]) -> None:
+    def __init__(
+        self, machine: Machine, memory_bytes: int, folders: Mapping[str, str], image: str | None = None
+    ) -> None:
+        self.restored = machine.memory.renew(image or machine.image)
+        if machine.memory.size > memory_bytes:
+            raise wasmtime.WasmtimeError("its image is larger than sandbox.memory_mb")
         machine.cpu_origin_ns = time.thread_time_ns()  # unlike the process's, exact under a CPU timer
-        self._growth = machine.growth
+        self._memory = machine.memory
         wasi = wasmtime.WasiConfig()
         wasi.argv = ["<sandbox>"]
         wasi.inherit_stdout()
@@ -118,34 +124,18 @@ class Instance:
         self._store = store = wasmtime.Store(machine.engine)
         store.set_wasi(wasi)
         store.set_limits(memory_size=memory_bytes)
-        instance = machine.linker.instantiate(store, machine.component)
+        self._instance = instance = machine.linker.instantiate(store, machine.component)
         self._exports: dict[str, Any] = {
             name: instance.get_func(store, index or name) for name, index in machine.exports.items()
         }
         self._values = (ffi.wasmtime_component_val_t * 1)(), (ffi.wasmtime_component_val_t * 1)()
         self._packet, self._returned = (_StringValue.from_address(ctypes.addressof(value)) for value in self._values)
 
-    def align(self, more_bytes: int = 0) -> None:
-        self._exports["align"](self._store, more_bytes)
-
-    def take_on(self, image: str) -> None:
-        """Become a copy of the guest that the image was made from, which also began with `align`."""
-        # Finding the memory is slow, and every fresh guest grows alike. So only a worker's first has to search.
-        if requests := self._growth.get(image):
-            for wanted in requests:
-                self.align(wanted)
-        else:
-            self._growth[image] = list(self._grow_to(os.path.getsize(image)))
-        memory.overlay(image)
-
-    def _grow_to(self, size: int) -> Iterator[int]:
-        wanted = max(0, size - memory.locate()[1])
-        while True:
-            self.align(wanted)
-            yield wanted
-            if (lacking := size - memory.locate()[1]) <= 0:
-                return
-            wanted += lacking + (1 << 16)  # free space in the heap took some of the request
+    def to_image(self) -> memoryview:
+        """Its memory, fit for other guests to start from. The handles in it would mean nothing to them."""
+        drop_handles: Any = self._instance.get_func(self._store, "drop-handles")
+        drop_handles(self._store)
+        return self._memory.contents()
 
     def warm(self, folder: str) -> None:
         self._exports["warm"](self._store, folder)

@@ -13,7 +13,7 @@ from pathlib import Path, PurePosixPath
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from . import rewriting
+from . import package_edits
 
 _MACHINE_CODE = re.compile(r"\.(so(\.\d+)*|dylib|a)$")
 _PROBE_S = 60
@@ -64,7 +64,7 @@ def copy_pure(files: dict[str, Path], site: Path, for_guest: bool = False) -> No
             (site / name).parent.mkdir(parents=True, exist_ok=True)
             data = path.read_bytes()
             if for_guest and name.endswith(".py"):
-                data = rewriting.edited(name, data)
+                data = package_edits.edited(name, data)
             (site / name).write_bytes(data)
 
 

@@ -20,7 +20,7 @@ from typing import Any, NoReturn
 from hostbridge_protocol import packets, values
 from hostbridge_protocol.text import clip, plain
 
-from . import artifact, memory
+from . import artifact
 from .engine import THREAD_STACK_BYTES
 from .immortal import make_immortal
 from .machine import Instance, Machine
@@ -79,7 +79,6 @@ class _Importer:
         machine = Machine(folder)
         machine.send, machine.receive = lambda packet: self._give_up("calls the host"), _sleep
         self._guest = Instance(machine, _MEMORY_BYTES, self._folders)
-        self._guest.align()
         self._guest.warm(mounts[-1])
         self._usual = _descriptors()
 
@@ -104,7 +103,7 @@ class _Importer:
                 raise RuntimeError(f"{error['type']}: {error['message']}")
             if _descriptors() - self._usual:
                 raise RuntimeError("the first use of a package left a file open")
-            contents = bytearray(memory.contents())
+            contents = bytearray(self._guest.to_image())
             make_immortal(contents, Path(self._folders["/tmp"], "census").read_bytes())
             self._image.write_bytes(contents)
 

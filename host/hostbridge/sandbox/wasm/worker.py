@@ -19,7 +19,6 @@ from hostbridge_protocol.errors import describe
 from ...processes.forkserver import ChildMain, read_packet
 from ...util.files import remove_tree
 from ..workspace.quota import Quota
-from . import memory
 from .engine import THREAD_STACK_BYTES
 from .machine import Instance, Machine, load
 
@@ -69,20 +68,16 @@ class Worker:
             os._exit(1)
 
     def _host_one_guest(self) -> None:
-        guest = Instance(self._machine, self._setup["memory_bytes"], self._folders)
-        if image := self._image:
-            guest.take_on(image)
-        elif self._setup["makes_image"]:
-            guest.align()
+        guest = Instance(self._machine, self._setup["memory_bytes"], self._folders, self._image)
         guest.warm("/workspace" if "/workspace" in self._folders else "/tmp")
-        if not image and self._setup["rehearses"] and not self._has_packet(0):
+        if self._setup["rehearses"] and not (self._image or guest.restored or self._has_packet(0)):
             guest.execute(packets.REHEARSAL)
         fresh, unread = True, 0
         while True:
             packet = read_packet(self._channel)
             _, kind, after, _ = packets.HEADER.unpack_from(packet)
             if kind == packets.SNAPSHOT:
-                self._send_memory()
+                self._send_memory(guest)
                 continue
             if kind != packets.EXECUTE:
                 if not fresh:  # else it answers the guest before this one
@@ -107,9 +102,9 @@ class Worker:
         self._early.clear()
         guest.close()
 
-    def _send_memory(self) -> None:
+    def _send_memory(self, guest: Instance) -> None:
         self.quota.allow_cpu(float("inf"))
-        contents = memory.contents()
+        contents = guest.to_image()
         for at in range(0, len(contents), _PIECE_BYTES):
             self._channel.sendall(packets.encode(packets.SNAPSHOT, 0, bytes(contents[at : at + _PIECE_BYTES])))
         self._channel.sendall(packets.encode(packets.RETURNED))

@@ -117,8 +117,9 @@
       (then (i32.store offset=4 (local.get $file) (i32.sub (i32.load offset=4 (local.get $file)) (i32.const 1))))
       (else (call $original.file_free (local.get $file)))))
 
-  ;; Every guest's clock starts at zero. $clock is `clocks.MONOTONIC`: what to add to it, and the latest reading.
-  (func $monotonic_clock_now (result i64)
-    (i64.store offset=8 (i32.const $clock) (i64.add (call $original.monotonic_clock_now) (i64.load (i32.const $clock))))
-    (i64.load offset=8 (i32.const $clock)))
+  ;; Every guest's clock starts at zero. $clock points to `clocks.MONOTONIC`: what to add to it, and the latest reading.
+  (func $monotonic_clock_now (result i64) (local $numbers i32)
+    (local.set $numbers (i32.load (i32.const $clock)))
+    (i64.store offset=8 (local.get $numbers) (i64.add (call $original.monotonic_clock_now) (i64.load (local.get $numbers))))
+    (i64.load offset=8 (local.get $numbers)))
 )
