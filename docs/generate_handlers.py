@@ -3,7 +3,6 @@
 import inspect
 import itertools
 import sys
-from pathlib import Path
 
 from hostbridge.app.host import Host
 from hostbridge.config import Config, FeaturesConfig
@@ -13,7 +12,6 @@ from hostbridge_protocol.views.table import summary
 
 everything = Config(
     features=dict.fromkeys(FeaturesConfig.model_fields, True),
-    skills=[Path(__file__).parent],
     mcp={"server": {"url": "http://localhost", "oauth": True}},
 )
 host = Host(Loaded(everything, []))

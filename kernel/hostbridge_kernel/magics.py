@@ -13,7 +13,7 @@ from hostbridge_protocol.client import CellApi
 from hostbridge_protocol.client.blocking import outcome
 from hostbridge_protocol.client.rlm import ask as ask_agent
 from hostbridge_protocol.envelopes import Envelope
-from hostbridge_protocol.errors import HostError, describe
+from hostbridge_protocol.errors import HostError
 from hostbridge_protocol.runs import RunResponse
 from hostbridge_protocol.text import plain
 from hostbridge_protocol.views.runs import run_bundle
@@ -94,8 +94,7 @@ class HostMagics(Magics):
         """Pick up edits to skills and handler files. Variables stay."""
         reply = self._request("host.reload")
         self._api.skills.install(reply["skills"])
-        failures = [f"{name}: {describe(error)}" for name, error in self._api.skills.reload().items()]
-        for problem in (*reply["problems"], *failures):
+        for problem in (*reply["problems"], *self._api.skills.reload(self.shell.user_ns)):
             print(plain(problem), file=sys.stderr)
         print(f"Skills: {', '.join(skill['name'] for skill in reply['skills']) or 'none'}")
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from skill_folders import front, write
 from support import failure, obedient, value
 
 PACKAGE = """
@@ -15,16 +16,6 @@ async def run(objective):
     display({"text/plain": str(await host_request("goal.complete"))}, raw=True)
     return reply["goal"]["objective"] + Path(__file__).with_name("suffix.txt").read_text()
 """
-
-
-def write(folder, files):
-    for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-
-
-def front(name, description="Does a thing."):
-    return f"---\nname: {name}\ndescription: {description}\n---\nThe long instructions.\n"
 
 
 @pytest.fixture
@@ -65,23 +56,57 @@ async def test_hidden_files_and_links_stay_in_the_host(open_session, skills, tmp
 
 
 async def test_a_broken_skill_is_reported_and_breaks_nothing_else(open_session, skills):
-    broken = {
-        "bare/SKILL.md": ("No front matter.", "must begin with"),
-        "colon/SKILL.md": (front("colon", "Use when: always"), "put quotes"),
-        "wide/SKILL.md": (front("wide").encode("utf-16"), "not UTF-8"),
-        "nameless/SKILL.md": ("---\ndescription: x\n---", "`name`"),
-        "twin/SKILL.md": (front("prose"), "same name"),
-        "syntax/SKILL.md": (front("syntax"), "line 1"),
-        "json/SKILL.md": (front("json"), "another name"),
+    left_out = {
+        "bare": ("No front matter.", "must begin with"),
+        "wide": (front("wide").encode("utf-16"), "not UTF-8"),
+        "twin": (front("prose"), "same name"),
     }
-    write(
-        skills, {name: text for name, (text, _) in broken.items()} | {"syntax/syntax.py": "def (", "json/json.py": ""}
-    )
+    flawed = {
+        "colon": (front("colon", "Use when: always"), "put quotes"),
+        "nameless": ("---\ndescription: x\n---", "`name`"),
+        "syntax": (front("syntax"), "line 1"),
+    }
+    write(skills, {f"{name}/SKILL.md": text for name, (text, _) in (left_out | flawed).items()})
+    write(skills, {"syntax/syntax.py": "def ("})
     session = await open_session(skills=[skills])
-    problems = (await value(session, "await host_request('host.status')"))["problems"]
-    for name, (_, cause) in broken.items():
-        assert any(f"/{name.partition('/')[0]} " in problem and cause in problem for problem in problems), name
+    status = await value(session, "await host_request('host.status')")
+    for name, (_, cause) in (left_out | flawed).items():
+        assert any(f"/{name} " in problem and cause in problem for problem in status["problems"]), name
+    loaded = {skill["name"]: skill["description"] for skill in status["skills"]}
+    assert loaded.keys() == {"prose", "set-goal", "shout", *flawed}
+    assert loaded["colon"] == "Use when: always"
     assert await value(session, "import shout; shout('a')") == "A"
+
+
+async def test_no_skill_shadows_a_module_and_each_has_its_own_siblings(open_session, tmp_path):
+    for name in ("pytest", "email", "3d-print"):
+        main = "import email.utils, utils, lib.deep\nfrom lib import deep as same\nX = utils.X + lib.deep.X + same.X"
+        files = {"SKILL.md": front(name), "main.py": main, "utils.py": f"X = {name!r}", "lib/deep.py": "X = '.'"}
+        write(tmp_path / name, files)
+    session = await open_session(skills=[tmp_path])
+    use = "import email, pytest, skill_email as a, skill_pytest as b, skill_3d_print as c"
+    found = await value(session, f"{use}\nemail.message_from_string.__name__, pytest.raises.__name__, a.X, b.X, c.X")
+    assert found == ("message_from_string", "raises", "email..", "pytest..", "3d-print..")
+
+
+@pytest.mark.slow
+async def test_reload_renews_all_of_a_skill_or_says_what_it_could_not(open_session, skills):
+    main = "from words import WORD\nclass Box: ...\ndef run(): return WORD\n"
+    write(skills / "shout", {"shout.py": main + "def gone(): ...", "words.py": "WORD = 'one'"})
+    session = await open_session(skills=[skills])
+    await value(session, "import shout; from shout import gone, run; box = shout.Box()")
+    write(skills / "shout", {"shout.py": main, "words.py": "WORD = 'two'"})
+    said = (await session.execute("%reload_skills")).transcript()
+    assert await value(session, "shout(), run(), hasattr(shout, 'gone')") == ("two", "two", False)
+    assert "`gone` still has the old code" in said
+    assert "`box` still has the old code" in said
+    write(skills / "shout", {"words.py": "WORD = 'three'\n1 / 0"})
+    said = (await session.execute("%reload_skills")).transcript()
+    assert f"shout keeps its old code: ZeroDivisionError: division by zero ({skills}/shout/words.py, line 2)" in said
+    assert await value(session, "shout()") == "two"
+    write(skills / "shout", {"words.py": "WORD = 'four'"})
+    await value(session, "%reload_skills")
+    assert await value(session, "shout(), run()") == ("four", "four")
 
 
 @pytest.mark.slow

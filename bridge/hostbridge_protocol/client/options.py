@@ -6,6 +6,7 @@ from typing import Any
 from .. import answers
 from ..text import without_surrogates
 from .requests import Client
+from .skills import portable
 
 
 async def as_kwargs(client: Client, options: Mapping[str, Any], output_schema: Any = None) -> dict[str, Any]:
@@ -13,6 +14,8 @@ async def as_kwargs(client: Client, options: Mapping[str, Any], output_schema: A
     kwargs = with_schema(options, output_schema)
     if isinstance(instructions := kwargs.get("instructions"), str):
         kwargs["instructions"] = without_surrogates(instructions)
+    if "skills" in kwargs:
+        kwargs["skills"] = portable(kwargs["skills"])
     return kwargs
 
 

@@ -7,11 +7,12 @@ import stat
 from collections.abc import Callable
 from typing import IO, Any
 
+from ..client.skills import COPIES
 from . import MOST_FILES, PIECE
 from .pieces import NoRoom, Outbox, Writer
 
 # It is the home and the temporary folder too, so libraries and skills keep their own files there.
-_NOT_ITS_WORK = re.compile(r"\.(cache|config|ipython|local|matplotlib)|skill-[a-z0-9_]{8}")
+_NOT_ITS_WORK = re.compile(rf"\.(cache|config|ipython|local|matplotlib)|{COPIES}")
 _MOST_DEPTH = 32
 _MOST_ENTRIES = 5 * MOST_FILES
 _MOST_NAMED = 100

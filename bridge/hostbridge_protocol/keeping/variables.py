@@ -52,6 +52,7 @@ class Variables:
     def note(self, source: str) -> None:
         """Before each cell."""
         self._original.note(source)
+        self._api.skills.before_cell(source)
         if "import" in source:
             self._imports.update(_SOURCES.findall(source))
             for names in _SUBMODULES.findall(source):
@@ -137,6 +138,8 @@ class Variables:
         imports = sorted(self._imports & sys.modules.keys())
         path = [self._portable(entry) for entry in sys.path if type(entry) is str and entry not in self._path_at_first]
         state = {"python": _PYTHON, "context": self._original.handle, "imports": imports, "path": path}
+        if self._api.skills.fetched:
+            state["skills"] = self._api.skills.fetched
         with contextlib.suppress(OSError):
             state["cwd"] = self._portable(os.getcwd())
         return {"saved": saved | {"state": state}, "pieces": outbox.unsent}
@@ -219,7 +222,8 @@ class Variables:
         return {"names": list(parts), "lost": lost, "lost_files": lost_files}
 
     def _restore(self, state: dict[str, Any]) -> None:
-        sys.path[:0] = dict.fromkeys(self._local(entry) for entry in state.get("path", ()))
+        self._api.skills.fetch(state.get("skills", ()))
+        sys.path[:0] = [one for one in dict.fromkeys(map(self._local, state.get("path", ()))) if one not in sys.path]
         importlib.invalidate_caches()
         with contextlib.suppress(OSError):
             os.chdir(self._local(state.get("cwd", "~")))

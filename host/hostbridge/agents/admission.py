@@ -4,8 +4,9 @@ import os
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from hostbridge_protocol.client.skills import portable
 from hostbridge_protocol.contexts import UNKNOWN
 from hostbridge_protocol.errors import HostError
 from hostbridge_protocol.runs import RuntimeName
@@ -16,9 +17,10 @@ from ..config import Config, Count, Positive
 from ..models.catalog import Catalog
 from ..models.ledger import Ledger
 from ..processes.schemas import SchemaChecker
-from ..records.agents import AgentSpec, CallBudget, ContextRef, GivenBudget
+from ..records.agents import AgentSpec, CallBudget, ContextRef, GivenBudget, SkillRef
 from ..records.messages import Thinking
 from ..runtimes.admission import RuntimeAdmission
+from ..skills.catalog import Skills
 from ..store.contexts import Contexts
 from .agent import Agent
 
@@ -50,6 +52,7 @@ class ChildOptions(ContextOptions, Changes):
     output_schema: dict[str, Any] | bool | None = None
     image: str | None = None
     max_depth: Count | None = None
+    skills: Annotated[list[str], BeforeValidator(portable)] | None = None
 
 
 class Admission(NamedTuple):
@@ -59,6 +62,7 @@ class Admission(NamedTuple):
     schemas: SchemaChecker
     runtimes: RuntimeAdmission
     contexts: Contexts
+    skills: Skills
 
     async def admit(self, prompt: str, options: ChildOptions, parent: Agent | None, ctx: Context | None) -> AgentSpec:
         """Check all that does not depend on the child's name or context."""
@@ -87,6 +91,7 @@ class Admission(NamedTuple):
             sub_model=inherited.sub_model if inherited else None,
             max_turns=most_turns if most_turns < self.config.agents.max_turns else None,
             max_depth=max_depth,
+            skills=self._skills(options.skills, inherited, ctx),
         )
         return await self.changed(spec, options, parent, ctx)
 
@@ -138,6 +143,11 @@ class Admission(NamedTuple):
         if reference:
             self.contexts.check_fits(reference.handle, spec.runtime)
         return spec.model_copy(update={"context": reference})
+
+    def _skills(self, wanted: list[str] | None, caller: AgentSpec | None, ctx: Context | None) -> list[SkillRef] | None:
+        own = [] if ctx and "skills.read" not in ctx.handlers else caller.skills if caller else None
+        chosen = self.skills.choose(wanted, own, is_person=ctx is None or ctx.caller.is_person)
+        return chosen if chosen or wanted is not None or own is not None else None
 
     def _max_depth(self, wanted: int | None, parent: Agent | None) -> int | None:
         limit, own = self.config.agents.max_depth, parent.spec.max_depth if parent and parent.spec else None

@@ -131,7 +131,7 @@ class Briefings(NamedTuple):
             "write": config.write,
             "lacks": confinement.shortcomings(config.network) if in_kernel else [],
             "packages": _installed() if in_kernel else self.config.sandbox.packages,
-            "skills": self.skills.index() if "skills.read" in plan.handlers else [],
+            "skills": self.skills.index(spec.skills) if "skills.read" in plan.handlers else [],
             "handlers": [
                 f"await host.{signature_text(name, entry)}  # {summary(entry)}" for name, entry in granted.items()
             ],

@@ -22,7 +22,7 @@ from ..records.messages import Image
 from ..runtimes.runner import CellRunner
 from ..runtimes.runtime import Runtime, Runtimes, RuntimeSpec
 from ..skills.catalog import Skills
-from ..store import conversations
+from ..store import conversations, locks
 from ..store.contexts import Contexts
 from ..store.store import Store
 from ..util.clock import Clock
@@ -39,7 +39,7 @@ from .turns import Turns
 from .variables import Elsewhere, Given, Variables
 
 _SAVED_OF_A_CHILD = MB  # there may be thousands, and few get another message
-_AT_REST = ["context.*"]  # so that code that is still running between turns can spend nothing
+_AT_REST = ["context.*", "skills.files"]  # so that code that is still running between turns can spend nothing
 
 _log = logging.getLogger("hostbridge")
 
@@ -121,6 +121,7 @@ class Lives:
     async def inherit(self, agent: Agent, session_id: str, earlier_id: str) -> None:
         """Make the variables of another session's agent its own."""
         await self._keeper.adopt(agent, session_id, earlier_id)
+        self._skills.adopt(locks.session_folder(session_id), agent.spec.skills if agent.spec else None)
         for reference, _ in agent.load(Given).variables.values():
             self._contexts.lend(agent.id, (await self._contexts.adopt(session_id, reference)).handle)
 
@@ -238,7 +239,7 @@ class Lives:
         assert above is not None and agent.spec is not None
         grants = [[*self._table.built_in, *self._config.grants]]
         if agent.spec.ceiling is not None:
-            grants.append([*agent.spec.ceiling, "agent.finish", "agent.wants_json", *_AT_REST])
+            grants.append([*agent.spec.ceiling, "agent.finish", "agent.wants_json", "context.*"])
         return above.delegate(Caller("agent", agent.id, depth=agent.depth), *grants, clock=clock)
 
     def _broker_at_rest(self, agent: Agent) -> Broker:
@@ -255,7 +256,7 @@ class Lives:
         return CellRunner(new_runtime, broker, described, clock, commit)
 
     def _runtime_spec(self, agent: Agent, spec: AgentSpec) -> RuntimeSpec:
-        skills = self._skills.index() if agent.broker and "skills.files" in agent.broker.plan.handlers else []
+        skills = self._skills.index(spec.skills) if "skills.files" in (spec.ceiling or ["skills.files"]) else []
         stays = self._rests(agent) or agent.answering is not None
         return RuntimeSpec(spec.context.handle if spec.context else None, skills, spec.image, stays)
 

@@ -108,7 +108,8 @@ class Host:
         self.contexts = Contexts(store.folder, events)
 
         self.table = Table(collect(self._sources))
-        self.skills = Skills(config.skills, self._handler_files())
+        self.skills = Skills(store.folder, self.folder)
+        self.skills.load(config.skills, self._handler_files())
         person = Caller("person", (resumed and resumed.person_id) or new_agent_id())
         self.broker = Broker(
             self.table, Approvals(approver, config.approval.expires_s), person, events, store.committed
@@ -136,7 +137,9 @@ class Host:
         self.runtimes: Runtimes = cluster.runtimes(local) if cluster else local
 
         runtimes = RuntimeAdmission(config.agents.runtime, self.sandboxes.images)
-        self.admission = Admission(config, self.catalog, self.ledger, self.schemas, runtimes, self.contexts)
+        self.admission = Admission(
+            config, self.catalog, self.ledger, self.schemas, runtimes, self.contexts, self.skills
+        )
         prompts = Prompts(config.agents.templates)
         self.families: list[Family] = []
         self.here: dict[str, HereRuntime] = {}  # agents whose cells the person's kernel is running
@@ -233,8 +236,7 @@ class Host:
         yield RuntimeNeeds(agents, self.contexts)
         yield Runs(agents, self.sandboxes, config.agents.grants)
         yield Housekeeping(agents, self.skills, self._status, self._reload)
-        if config.skills:
-            yield SkillFiles(agents, self.skills)
+        yield SkillFiles(agents, self.skills, prompts)
         if features.observe:
             yield Observation(agents, self.store)
         if features.compact:
@@ -269,13 +271,10 @@ class Host:
     def _reload(self) -> None:
         """Agents and Runs that have started keep their Plans. If a handler file is broken, nothing changes."""
         self.table.update(own=collect(self._sources, reload=True))
-        self.skills.load(self._handler_files())
+        self.skills.load(self.config.skills, self._handler_files())
 
     def _tools_digest(self) -> bytes:
         digest = hashlib.sha256(repr(self.config.agents.grants).encode())
-        for skill in self.skills.index():
-            for name, data in self.skills.files(self.skills.find(skill["name"])).items():
-                digest.update(f"{name} {len(data)} ".encode(errors="surrogateescape") + data)
         for file in sorted(self._handler_files()) if self.config.agents.grants else ():
             with contextlib.suppress(OSError):
                 digest.update(file.read_bytes())
@@ -292,7 +291,7 @@ class Host:
         agents = self.config.agents
         secret = [paths.home(), paths.cache(), paths.user_config().parent, LOCAL_FILE, *self._loaded.files]
         code = [*self._handler_files(), *self.config.skills, *filter(None, [agents.templates])]
-        hidden = [*secret, Path(jupyter_runtime_dir())]
+        hidden = [*secret, *self.skills.evals(), Path(jupyter_runtime_dir())]
         return confinement.make_policy(
             agents.read, agents.write, agents.network, agents.memory_mb, agents.scratch_mb, hidden, code
         )

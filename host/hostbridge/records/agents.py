@@ -47,6 +47,13 @@ class GivenBudget(CallBudget):
     before: Option[Usage] = None  # what this agent and those below it had used by then
 
 
+class SkillRef(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    name: str
+    sha256: str  # of the names and contents of the files that the agent gets
+
+
 class AgentSpec(BaseModel):
     """A resume starts from it. The store and `sessions show` call it `task`. Its options can change between turns."""
 
@@ -65,6 +72,7 @@ class AgentSpec(BaseModel):
     conversation: bool = False  # it was made to take messages, and `prompt` is the first
     folder: str | None = None  # where a person began that conversation
     instructions: Option[str] = None
+    skills: Option[list[SkillRef]] = None  # without it, whichever are configured
     temperature: Option[float] = None
     sub_model: Option[str] = None
     max_turns: Option[int] = None

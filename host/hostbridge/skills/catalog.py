@@ -1,128 +1,191 @@
-"""Finds skills: folders with a SKILL.md, and perhaps Python. The host reads that Python but never runs it."""
+"""A session's skills. An agent is given versions: copies in the session's folder, named by their content's hash."""
 
-import re
-import stat
-import sys
-from collections.abc import Iterator, Sequence
+import contextlib
+import hashlib
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from hostbridge_protocol.errors import HostError
-from hostbridge_protocol.text import one_line
 
-from ..util.files import walk
+from ..records.agents import SkillRef
+from ..util import paths
+from .folder import EVALS, MANIFEST, TOO_LARGE, Listing, Skill, listing, read
 
-_MAX_BYTES = 64 << 20
-_FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---[ \t]*(?:\n|\Z)(.*)", re.DOTALL)
-_NAME = re.compile(r"[A-Za-z0-9][\w-]{0,63}")
-_TAKEN = {*sys.stdlib_module_names, "rlm", "hostbridge"}
+_SETTLED_NS = 2_000_000_000  # a file can change twice within one tick of the clock that stamps it
+
+Versions = Sequence[SkillRef] | None  # None stands for the configured skills, as they are now
 
 
-class Skill(NamedTuple):
-    name: str
-    description: str
-    instructions: str
-    folder: Path
-    module: str | None
-    entry: str | None  # the module's file, below the folder
+class _Seen(NamedTuple):
+    listing: Listing | None  # None if it cannot show that nothing has changed since
+    skill: Skill
+    version: SkillRef | None = None
 
 
 class Skills:
-    def __init__(self, folders: Sequence[Path], handler_files: Sequence[Path] = ()) -> None:
-        self._folders = folders
-        self.load(handler_files)
-
-    def load(self, handler_files: Sequence[Path]) -> None:
-        """Read the folders, or read them again."""
+    def __init__(self, session_folder: Path, working_folder: str) -> None:
         self.problems: list[str] = []
-        self._handler_files = {path.resolve() for path in handler_files}
-        self._skills: dict[str, Skill] = {}
-        for file in self._skill_files(self._folders):
-            try:
-                self._add(self._read(file))
-            except (OSError, ValueError, SyntaxError) as error:
-                self.problems.append(f"the skill in {file.parent} is left out: {error}")
+        self._shelf = session_folder / "skills"
+        self._working_folder = working_folder
+        self._folders: Sequence[Path] = ()
+        self._private: set[Path] = set()
+        self._configured: list[Skill] = []
+        self._seen: dict[Path, _Seen] = {}
+        self._copies: dict[SkillRef, Skill] = {}
 
-    def index(self, with_folders: bool = False) -> list[dict[str, Any]]:
+    def load(self, folders: Sequence[Path], private: Iterable[Path] = ()) -> None:
+        """Make these the configured skills. The `private` files are no part of any skill."""
+        self._folders, self._private = folders, {path.resolve() for path in private}
+        self._seen.clear()
+        self._look_again()
+
+    def evals(self) -> list[Path]:
+        return [path for skill in self._configured for path in skill.folder.glob(EVALS)]
+
+    def of(self, versions: Versions = None) -> list[Skill]:
+        if versions is None:
+            return self._configured
+        for version in versions:
+            if version not in self._copies:
+                with contextlib.suppress(OSError, ValueError):  # the agent goes on, and is told that there is none
+                    self._copies[version] = read(self._shelf / version.sha256, unnamed=version.name)
+        return [self._copies[version] for version in versions if version in self._copies]
+
+    def index(self, versions: Versions = None, with_folders: bool = False) -> list[dict[str, Any]]:
         return [
-            {
-                "name": skill.name,
-                "description": skill.description,
-                "module": skill.module,
-                "entry": skill.entry,
-            }
+            {"name": skill.name, "description": skill.description, "module": skill.module, "entry": skill.entry}
             | ({"folder": str(skill.folder)} if with_folders else {})
-            for skill in self._skills.values()
+            for skill in self.of(versions)
         ]
 
-    def find(self, name: str) -> Skill:
-        for skill in self._skills.values():
+    def find(self, name: str, versions: Versions = None) -> Skill:
+        skills = self.of(versions)
+        for skill in skills:
             if name in (skill.name, skill.module):
                 return skill
-        raise HostError(f"there is no skill {name!r}; there are {sorted(self._skills)}", "not_found")
+        raise HostError(f"there is no skill {name!r}; there are {sorted(one.name for one in skills)}", "not_found")
 
-    def files(self, skill: Skill) -> dict[str, bytes]:
-        """What may leave the host: no hidden file, no handler file, and nothing behind a link."""
-        files, room = {}, _MAX_BYTES
-        for name, status, _ in walk(skill.folder):
-            path = skill.folder / name
-            private = any(part.startswith(".") or part == "__pycache__" for part in name.split("/"))
-            if stat.S_ISREG(status.st_mode) and not private and path not in self._handler_files:
-                if (room := room - status.st_size) < 0:
-                    raise HostError(f"the skill {skill.name} is larger than {_MAX_BYTES >> 20} MB", "too_large")
-                files[name] = path.read_bytes()
-        return files
-
-    def _skill_files(self, folders: Sequence[Path]) -> Iterator[Path]:
-        pattern = "[Ss][Kk][Ii][Ll][Ll].[Mm][Dd]"
-        for folder in folders:
-            if not folder.is_dir():
-                self.problems.append(f"the skills folder {folder} does not exist")
-            yield from sorted(folder.glob(pattern)) or sorted(folder.glob(f"*/{pattern}"))
-
-    def _add(self, skill: Skill) -> None:
-        for other in self._skills.values():
-            if other.name == skill.name or (skill.module and other.module == skill.module):
-                raise ValueError(f"the skill in {other.folder} has the same name")
-        self._skills[skill.name] = skill
-
-    def _read(self, file: Path) -> Skill:
-        import yaml
-
+    def choose(self, wanted: Sequence[str] | None, callers: Versions, is_person: bool) -> list[SkillRef]:
+        """The versions for a new agent: all that its caller has, or the `wanted`. Only a person may name a folder."""
+        if callers is not None:
+            if wanted is None:
+                return list(callers)
+            names = {self._named(one, callers).name for one in wanted}
+            return [version for version in callers if version.name in names]
+        self._look_again()
+        chosen: dict[Path, Skill] = {}
+        for one in wanted or ():
+            chosen |= {skill.folder: skill for skill in (self._for_person(one) if is_person else [self._named(one)])}
+        skills = self._configured if wanted is None else _distinct(chosen.values(), _refuse)
         try:
-            parts = _FRONT_MATTER.fullmatch(file.read_text("utf-8-sig"))
-            facts = parts and yaml.load(parts[1], yaml.BaseLoader)  # every value as text: `name: 2024` is a name
-        except UnicodeDecodeError:
-            raise ValueError(f"{file.name} is not UTF-8 text; save it as UTF-8") from None
-        except yaml.YAMLError as error:
-            hint = "put quotes around a value that holds a colon"
-            raise ValueError(f"the front matter is not YAML ({one_line(str(error), 200)}); {hint}") from None
-        if not parts or not isinstance(facts, dict):
-            raise ValueError(f"{file.name} must begin with `name:` and `description:` between two `---` lines")
-        facts = {str(key).lower(): value for key, value in facts.items()}
-        name, description = facts.get("name"), facts.get("description")
-        if not isinstance(name, str) or not _NAME.fullmatch(name):
-            raise ValueError("its `name` must be up to 64 letters, digits and hyphens")
-        if not isinstance(description, str) or not description.strip():
-            raise ValueError("it has no `description`")
-        folder = file.parent.resolve()
-        module, entry = self._python_of(folder, name.replace("-", "_").lower())
-        return Skill(name, one_line(description, 1024), parts[2].strip(), folder, module, entry)
+            return [self._version(skill) for skill in skills]
+        except OSError as error:
+            raise HostError(f"cannot keep a copy of a skill: {error}", "store_failed") from None
 
-    def _python_of(self, folder: Path, module: str) -> tuple[str | None, str | None]:
-        candidates = [
-            folder / "src" / module / "__init__.py",
-            folder / f"{module}.py",
-            folder / "src" / f"{module}.py",
-        ]
-        if not any(path.is_file() for path in candidates):
-            loose = {path for path in folder.glob("*.py") if not path.name.startswith(("test_", "conftest"))}
-            candidates = list(loose - self._handler_files)
-            if len(candidates) != 1:
-                return None, None
-        entry = next(path for path in candidates if path.is_file())
-        if module in _TAKEN or not module.isidentifier():
-            raise ValueError(f"`import {module}` cannot mean this skill; give it another name")
-        for path in entry.parent.rglob("*.py") if entry.name == "__init__.py" else [entry]:
-            compile(path.read_bytes(), path, "exec", dont_inherit=True)
-        return module, entry.relative_to(folder).as_posix()
+    def adopt(self, session_folder: Path, versions: Versions) -> None:
+        """Take over the versions that an agent of another session had."""
+        for version in versions or ():
+            with contextlib.suppress(OSError):
+                folder = session_folder / "skills" / version.sha256
+                self._shelve({name: (folder / name).read_bytes() for name in listing(folder) or ()})
+
+    def is_current(self, versions: Versions) -> bool:
+        """Whether no configured skill has changed since these were taken."""
+        had = {version.name: version.sha256 for version in versions or ()}
+        return all(self._version(one).sha256 == had[one.name] for one in self._configured if one.name in had)
+
+    def _look_again(self) -> None:
+        self.problems = problems = list[str]()
+        found = [skill for folder in self._folders for skill in self._in(folder, problems.append)]
+        self._configured = _distinct({skill.folder: skill for skill in found}.values(), problems.append)
+        problems += [f"the skill in {one.folder} is loaded, but {flaw}" for one in found for flaw in one.flaws]
+
+    def _named(self, name: str, versions: Versions = None) -> Skill:
+        if "/" in name:
+            raise HostError(
+                "only a person may give a skill by its folder; pass the name of one that you have", "denied"
+            )
+        return self.find(name, versions)
+
+    def _for_person(self, wanted: str) -> list[Skill]:
+        folder = Path(self._working_folder, wanted)
+        try:
+            skills = [self.find(wanted)]
+        except HostError as error:
+            if "/" not in wanted and not (wanted and os.path.isdir(folder)):
+                why = "".join(f"; {problem}" for problem in self.problems if wanted in problem)
+                raise HostError(f"{error}, and no folder has that name{why}", "not_found") from None
+            skills = self._in(folder.parent if folder.match(MANIFEST) else folder, _refuse)
+        if not skills:
+            _refuse(f"there is no SKILL.md in {folder} or in a folder of it")
+        for skill in skills:
+            if skill.files is None:
+                raise HostError(f"the skill in {skill.folder} cannot be given to an agent: {TOO_LARGE}", "too_large")
+        return skills
+
+    def _in(self, folder: Path, report: Callable[[str], None]) -> list[Skill]:
+        """The folder is a skill, or holds some."""
+        if not os.path.isdir(folder):
+            report(f"the skills folder {folder} does not exist")
+            return []
+        skills = []
+        for one in sorted({file.parent for file in list(folder.glob(MANIFEST)) or folder.glob(f"*/{MANIFEST}")}):
+            try:
+                skills.append(self._read(one.resolve()))
+            except (OSError, ValueError) as error:
+                report(f"the skill in {one} is left out: {error}")
+        return skills
+
+    def _read(self, folder: Path) -> Skill:
+        files, seen = listing(folder, self._private), self._seen.get(folder)
+        if files is None or seen is None or seen.listing != files:
+            settled = _has_manifest(files or ()) and all(
+                time.time_ns() - changed > _SETTLED_NS for _, changed, _ in (files or {}).values()
+            )
+            seen = self._seen[folder] = _Seen(files if settled else None, read(folder, self._private))
+        return seen.skill
+
+    def _version(self, skill: Skill) -> SkillRef:
+        if (version := (seen := self._seen[skill.folder]).version) is None:
+            names = sorted({*(skill.files or ()), min(skill.folder.glob(MANIFEST)).name})  # which may be a link
+            digest = self._shelve({name: (skill.folder / name).read_bytes() for name in names})
+            version = SkillRef(name=skill.name, sha256=digest)
+            self._seen[skill.folder] = seen._replace(version=version)
+        return version
+
+    def _shelve(self, files: Mapping[str, bytes]) -> str:
+        digest = hashlib.sha256()
+        for name, data in files.items():
+            digest.update(os.fsencode(name) + b"\0%d\0" % len(data) + data)
+        if not (copy := self._shelf / digest.hexdigest()).exists():
+            draft = Path(tempfile.mkdtemp(dir=paths.private_folder(*self._shelf.relative_to(paths.home()).parts)))
+            try:
+                for name, data in files.items():
+                    (draft / name).parent.mkdir(parents=True, exist_ok=True)
+                    (draft / name).write_bytes(data)
+                draft.rename(copy)
+            finally:
+                shutil.rmtree(draft, ignore_errors=True)
+        return copy.name
+
+
+def _has_manifest(names: Collection[str]) -> bool:
+    """A listing leaves out one that is a link, and so does not show its edits."""
+    return any(name.lower() == "skill.md" for name in names)
+
+
+def _distinct(skills: Iterable[Skill], report: Callable[[str], None]) -> list[Skill]:
+    kept: dict[str, Skill] = {}
+    for skill in skills:
+        if (first := kept.setdefault(skill.name.replace("-", "_").lower(), skill)) is not skill:
+            report(f"the skill in {skill.folder} is left out: the skill in {first.folder} has the same name")
+    return list(kept.values())
+
+
+def _refuse(problem: str) -> None:
+    raise HostError(problem.replace(" is left out:", " cannot be used:", 1), "invalid_arguments")
