@@ -54,11 +54,15 @@ def _config() -> Config:
     return config
 
 
-def main(lifeline: socket.socket, connection_file: str, confined: bool) -> None:
+def main(lifeline: socket.socket, connection_file: str, confined: bool, whole_output: bool = False) -> None:
+    """With `whole_output` it sends all that a stock kernel would, for a frontend that saves it."""
     if not confined:
         prebuilt.discard()
     application = app.HostbridgeApp.instance(config=_config(), owned=True)
-    application.session = CappedSession(config=application.config)
+    if whole_output:
+        application.outstream_class = "ipykernel.iostream.OutStream"
+    else:
+        application.session = CappedSession(config=application.config)
     application.connection_file = connection_file
     application.log.setLevel(logging.CRITICAL)  # `log_level` only filters records that have been made
     sys.argv = ["hostbridge_kernel", "-f", connection_file]

@@ -21,7 +21,7 @@ from ..records.cells import Cell
 from ..records.usage import Usage
 from ..runtimes.person import PersonRuntime
 from ..runtimes.runner import CellRunner
-from ..runtimes.runtime import RuntimeSpec
+from ..runtimes.runtime import Runtime, RuntimeSpec
 from ..store.database import Database
 from ..store.history import History
 from ..util.threads import in_thread
@@ -105,7 +105,7 @@ class Session:
             self._made = self._make_host(await in_thread(partial(_look_up, self._resume)))
         host = self._host
         self._runner = CellRunner(
-            partial(PersonRuntime, host.kernel_template, host.folder, host.key_variables, host.here),
+            partial(self._new_runtime, host.kernel_template, host.folder, host.key_variables, host.here),
             host.broker,
             lambda: RuntimeSpec(skills=host.skills.index(with_folders=True)),
         )
@@ -224,6 +224,9 @@ class Session:
             return await contexts.received(self._host.contexts.request, await self._host.tree.result(root))
         finally:
             root.cancel("its caller was cancelled")
+
+    def _new_runtime(self, *arguments: Any) -> Runtime:
+        return PersonRuntime(*arguments)
 
     def _check_open(self) -> None:
         if not self._open:

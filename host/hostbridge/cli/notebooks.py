@@ -10,7 +10,7 @@ import nbformat
 
 from hostbridge_protocol.text import plain
 
-from ..app.session import Session
+from ..app.notebooks import NotebookSession
 from ..util.files import write_whole
 from .common import FILE, PATH, brief_errors, config_options, echo
 from .terminal import TerminalApprover
@@ -32,7 +32,8 @@ def run(
         # Running a notebook already runs its code as you, so the file that it names needs no other trust.
         own = document.metadata.get("hostbridge", {}).get("config")
         base = own and notebook.parent / own
-        session = Session(
+        session = NotebookSession(
+            document,
             approver=TerminalApprover.if_interactive(),
             config=config,
             base_config=base,
@@ -40,7 +41,7 @@ def run(
             **settings,
         )
         try:
-            succeeded = asyncio.run(_execute(session, document, timeout))
+            succeeded = asyncio.run(_execute(session, timeout))
         finally:
             if output:
                 write_whole(output, nbformat.writes(document) + "\n")  # it may be the notebook itself
@@ -57,20 +58,19 @@ def _read(notebook: Path) -> Any:
     return document
 
 
-async def _execute(session: Session, document: Any, timeout: float | None) -> bool:
-    cells = [cell for cell in document.cells if cell.cell_type == "code"]
-    for cell in cells:
+async def _execute(session: NotebookSession, timeout: float | None) -> bool:
+    wanted = list(session.runnable())
+    for _, cell in wanted:  # so that a run that stops early leaves nothing of an earlier one
         cell.outputs, cell.execution_count = [], None
-    wanted = [cell for cell in cells if cell.source.strip() and "skip-execution" not in cell.metadata.get("tags", ())]
+        cell.metadata.pop("execution", None)
     async with session:
-        for number, cell in enumerate(wanted, start=1):
+        for number, (index, cell) in enumerate(wanted, start=1):
             click.secho(
                 f"[{number}/{len(wanted)}] {plain(cell.source.strip().splitlines()[0])[:100]}",
                 dim=True,
                 err=True,
             )
-            ran = await session.execute(cell.source, timeout)
-            cell.outputs, cell.execution_count = nbformat.from_dict(ran.outputs), number
+            ran = await session.execute_cell(index, timeout)
             if text := ran.transcript().rstrip():
                 echo(text)
             if ran.status != "ok" and "raises-exception" not in cell.metadata.get("tags", ()):

@@ -31,6 +31,6 @@ def preload(args: list[str], report: Callable[[str], None]) -> tuple[dict[str, A
             os.environ.update(setup["env"])
             os.chdir(setup["cwd"])
             tempfile.tempdir = None
-        kernel.main(lifeline, str(connection_file), confined=bool(policy))
+        kernel.main(lifeline, str(connection_file), confined=bool(policy), whole_output=setup.get("whole_output"))
 
     return {}, main

@@ -20,7 +20,7 @@ from .channel import Channel
 from .manager import START_S, KernelManager
 
 # Each signal goes to the whole process group, and the cell gets this long to end before the next.
-_ESCALATION = ((signal.SIGINT, 2.0), (signal.SIGTERM, 1.0), (signal.SIGKILL, 5.0))
+ESCALATION = ((signal.SIGINT, 2.0), (signal.SIGTERM, 1.0), (signal.SIGKILL, 5.0))
 _STRAGGLER_S = 3.0
 _LARGEST_OUTPUT = 64 << 20
 
@@ -97,7 +97,7 @@ class Kernel:
         if execution.stopped_as is None:
             execution.stopped_as = status
             await _within(execution.began, _STRAGGLER_S)  # until then the kernel ignores SIGINT
-            for number, seconds in _ESCALATION:
+            for number, seconds in ESCALATION:
                 if not execution.ended.is_set():
                     await self.manager.provisioner.send_signal(number)
                     await _within(execution.ended, seconds)
@@ -118,6 +118,12 @@ class Kernel:
                 channel.close()
             await provisioner.kill()
             await self.manager.cleanup_resources()
+
+    def note_death(self, cell: Cell, stopped_as: CellStatus | None) -> None:
+        """The kernel has ended during that cell."""
+        cause = "the cell would not stop, so it was killed" if stopped_as else self.manager.provisioner.cause_of_death()
+        cell.fail(stopped_as or "died", "KernelDied", f"the kernel and its variables are gone: {cause}")
+        cell.lost_state = True
 
     async def _ask(self, kind: str, content: bytes, buffers: Sequence[bytes], outputs: Collector) -> _Execution:
         shell = self._channels["shell"]
@@ -145,15 +151,7 @@ class Kernel:
     def _outcome(self, execution: _Execution) -> Cell:
         cell, reply = Cell(outputs=execution.outputs.finish()), execution.reply or {}
         if not self.alive and execution.reply is None:
-            cause = self.manager.provisioner.cause_of_death()
-            if execution.stopped_as:
-                cause = "the cell would not stop, so it was killed"
-            cell.fail(
-                execution.stopped_as or "died",
-                "KernelDied",
-                f"the kernel and its variables are gone: {cause}",
-            )
-            cell.lost_state = True
+            self.note_death(cell, execution.stopped_as)
         elif reply.get("status") != "ok":
             shown = [output for output in cell.outputs if output["output_type"] == "error"]
             traceback = plain("\n".join(shown[-1]["traceback"])) if shown else ""

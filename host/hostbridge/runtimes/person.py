@@ -16,12 +16,14 @@ from .runtime import RuntimeSpec
 
 class PersonRuntime:
     holds_anything = False  # nothing of a person's is saved
+    whole_output = False  # else the kernel sends only the beginning and the end of a flood
 
     def __init__(
         self, template: ForkTemplate, folder: str, key_variables: list[str], here: dict[str, HereRuntime]
     ) -> None:
         self._here = here
-        self._kernel = Kernel(template, {"env": without_keys(os.environ, key_variables), "cwd": folder})
+        environment = without_keys(os.environ, key_variables)
+        self._kernel = Kernel(template, {"env": environment, "cwd": folder, "whole_output": self.whole_output})
 
     @property
     def alive(self) -> bool:
