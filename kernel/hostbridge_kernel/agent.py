@@ -30,7 +30,7 @@ def adapt(shell: Any, api: CellApi) -> None:
     shell_commands.install(shell)
     figures.install(shell)
     _format_plain_values_at_once(shell.display_formatter)
-    _allow_nested_loops()
+    allow_nested_loops()
     report = threading.excepthook
     threading.excepthook = lambda hook: None if hook.exc_type is Finished else report(hook)
 
@@ -79,7 +79,7 @@ def _show_own_frames(shell: Any, kind: type[BaseException], error: BaseException
         shell._showtraceback(kind, error, lines)
 
 
-def _allow_nested_loops() -> None:
+def allow_nested_loops() -> None:
     """Models write scripts, which start a loop. Here the kernel's is running already, so it steps aside."""
     run, run_until_complete = asyncio.run, asyncio.BaseEventLoop.run_until_complete
 

@@ -17,7 +17,7 @@ from ..models.calls import ModelCalls
 from ..models.ledger import Ledger
 from ..processes.schemas import SchemaChecker
 from ..records.agents import AgentSpec, ContextRef
-from ..records.events import Commit, MessageAdded
+from ..records.events import Briefed, Commit, MessageAdded
 from ..records.messages import Image
 from ..runtimes.runner import CellRunner
 from ..runtimes.runtime import Runtime, Runtimes, RuntimeSpec
@@ -220,6 +220,7 @@ class Lives:
             return await self._schemas.check_value(schema, value, formats=True)
 
         briefing = await self._briefings.of(spec, agent.depth, agent.parent is not None, broker.plan, here)
+        broker.events.publish(Briefed(agent.id, spec, self._briefings.prompts.hashes))
         return Conversation(
             partial(self._models.complete, spec.model, agent.account()),
             runner,

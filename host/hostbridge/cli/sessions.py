@@ -1,6 +1,7 @@
 """`hostbridge sessions` and `hostbridge notes`: what the store holds."""
 
 import contextlib
+import os
 import re
 import sys
 import time
@@ -16,16 +17,17 @@ from hostbridge_protocol.text import one_line
 from hostbridge_protocol.views.markup import usage_text
 
 from ..reports import record
+from ..reports.outline import outline
 from ..store import removal
 from ..store.database import Database
 from ..store.history import History
 from ..store.notes import Notes
 from ..util import disks, paths
-from ..util.files import PRIVATE, write_whole
 from .common import PATH, brief_errors, config_options, echo
 
 _UNITS = {"s": 1, "h": 3600, "d": 86_400, "w": 604_800}  # no `m`, which may be meant as minutes or as months
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+_cells_option = click.option("--cells", is_flag=True, help="Also your own cells, as far as they were recorded.")
 _unredacted_option = click.option("--unredacted", is_flag=True, help="Keep what looks like a key or a password.")
 
 
@@ -37,7 +39,7 @@ def _store() -> Iterator[Database]:
 
 @click.group()
 def sessions() -> None:
-    """List, show, export, resume and delete sessions. An ID may be a unique start or end of one, or `last`."""
+    """List, show, view, export, resume and delete sessions. An ID may be a unique start or end of one, or `last`."""
 
 
 @sessions.command("list")
@@ -66,9 +68,7 @@ def show(session_id: str, as_json: bool, unredacted: bool) -> None:
         if as_json:
             sys.stdout.writelines(record.pieces(history, session_id, not unredacted))
         else:
-            from ..reports import export
-
-            echo(export.outline(history, session_id))
+            echo(outline(record.Record(history, session_id, redacted=not unredacted)))
 
 
 @sessions.command("export")
@@ -79,20 +79,51 @@ def show(session_id: str, as_json: bool, unredacted: bool) -> None:
     type=PATH,
     help="A folder for the notebooks, or the page's file. Default: named by the ID.",
 )
-@click.option("--html", is_flag=True, help="One self-contained page with the tree and a timeline.")
-def export_session(session_id: str, output: Path | None, html: bool) -> None:
-    """Write one notebook per agent, and print their paths."""
+@click.option("--html", is_flag=True, help="One page that needs no network, with failures, search and a timeline.")
+@_cells_option
+@_unredacted_option
+def export_session(session_id: str, output: Path | None, html: bool, cells: bool, unredacted: bool) -> None:
+    """Write a notebook that runs for each agent, in folders like the tree, and print their paths."""
     from ..reports import export, page
 
     with _store() as database:
         history = History(database)
-        session_id = history.find(session_id)
+        session_id, how = history.find(session_id), {"own_cells": cells, "redacted": not unredacted}
         if html:
-            written = [output or Path(f"{session_id}.html")]
-            write_whole(written[0], page.render(history, session_id), PRIVATE)
-        else:
-            written = export.notebooks(history, session_id, output or Path(session_id))
-    echo("\n".join(map(str, written)))
+            echo(str(page.write(history, session_id, output or Path(f"{session_id}.html"), None, **how)))
+            return
+        done = export.write(record.Record(history, session_id, **how), folder := output or Path(session_id))
+    for warning in done.warnings:
+        echo(f"Warning: {warning}.", err=True)
+    if done.notebooks:
+        echo("\n".join(map(str, done.notebooks)))
+    else:
+        echo(f"No agent worked in this session, so {folder} has no notebook. --cells exports your own.", err=True)
+
+
+@sessions.command()
+@click.argument("session_id", metavar="ID")
+@click.option("--agent", metavar="ID", help="Open on this agent. Its name will do.")
+@_cells_option
+@_unredacted_option
+def view(session_id: str, agent: str | None, cells: bool, unredacted: bool) -> None:
+    """Open a session's page in the browser, and print its path."""
+    import webbrowser
+
+    from ..reports import page
+
+    with _store() as database:
+        history = History(database)
+        session_id = history.find(session_id)
+        agent_id = history.find_agent(session_id, agent) if agent else None
+        # The page itself knows the agent too: some systems drop the fragment of a file's address.
+        path = page.write(history, session_id, None, agent_id, own_cells=cells, redacted=not unredacted)
+    echo(str(path))
+    # With no screen, `webbrowser` would start one for the terminal, which runs no script.
+    has_browser = sys.platform == "darwin" or any(map(os.environ.get, ("BROWSER", "DISPLAY", "WAYLAND_DISPLAY")))
+    address = path.absolute().as_uri() + (f"#{agent_id}" if agent_id else "")
+    if not (has_browser and webbrowser.open(address)):
+        echo(f"No browser was found here. Open {address} in one, or copy that one file to where there is.", err=True)
 
 
 @sessions.command()

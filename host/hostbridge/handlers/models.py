@@ -23,7 +23,7 @@ from ..models.calls import Account, ModelCalls
 from ..models.catalog import Catalog
 from ..models.ledger import Ledger
 from ..processes.schemas import SchemaChecker
-from ..records.events import Events, ItemSettled
+from ..records.events import Events, ItemSettled, PromptFailed
 from ..records.messages import Prompt, Reply, Thinking
 from ..store.batches import Batch
 from .batches import KeptWork
@@ -109,6 +109,7 @@ class Models(Family):
                     )
                 except HostError as error:
                     replies[at], failure = envelopes.failure(error), error
+                    self._events.publish(PromptFailed(agent.id, at, prompts[at], error))
                 else:
                     replies[at] = envelopes.success(answer)
                     if batch:

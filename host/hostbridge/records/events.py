@@ -11,6 +11,7 @@ from hostbridge_protocol.errors import HostError
 from hostbridge_protocol.runs import Receipt
 
 if TYPE_CHECKING:  # a lone Run publishes events too, and should not pay for importing these
+    from .agents import AgentSpec
     from .cells import Cell, Collector
     from .messages import Message, Prompt, Reply
     from .rows import AgentRow, Endpoint, Failure
@@ -22,11 +23,11 @@ class AgentChanged(NamedTuple):
 
 
 class Briefed(NamedTuple):
-    """What an agent's next stretch of work rests on: the SHA-256 of each, by its name."""
+    """An agent begins a stretch of work."""
 
     agent_id: str
-    skills: dict[str, str]
-    templates: dict[str, str]
+    spec: AgentSpec
+    templates: dict[str, str]  # the SHA-256 of each, by its name
 
 
 class Activity(NamedTuple):

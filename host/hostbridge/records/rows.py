@@ -44,6 +44,10 @@ class AgentRow(NamedTuple):
     usage: Usage
 
 
+# The fields of a spec that say what an agent is to do, or who asked. The rest are its options.
+NO_OPTIONS = {"prompt", "context", "cell_id", "cell_source", "folder"}
+
+
 class CellRow(NamedTuple):
     agent_id: str
     number: int

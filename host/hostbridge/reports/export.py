@@ -1,94 +1,98 @@
-"""A recorded session as text, and as one notebook per agent."""
+"""A recorded session as a folder: notebooks that lie like the tree, the data that they load, and the whole record."""
 
-import itertools
+import mmap
+import os
 import re
-import textwrap
+import shutil
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, NamedTuple
 
-import nbformat
-from nbformat import v4
+from hostbridge_protocol import contexts
 
-from hostbridge_protocol.text import clip, one_line
-from hostbridge_protocol.views.agents import output_text, picture
-from hostbridge_protocol.views.markup import usage_text
+from ..records.rows import AgentRow
+from ..store import locks
+from ..util import secrets
+from ..util.files import PRIVATE
+from .notebooks import Notebook
+from .record import Record
 
-from ..records.cells import Output
-from ..records.rows import AgentRow, CellRow
-from ..store.history import History
-from ..util.files import PRIVATE, write_whole
-from . import answers
-
-KERNELSPEC = {"name": "hostbridge", "display_name": "Python (hostbridge)", "language": "python"}
+_DATA = "data"
+_MOST_SEGMENTS, _SEGMENT_CHARS = 4, 40
 
 
-def in_tree_order(agents: list[AgentRow]) -> list[tuple[int, AgentRow]]:
-    """Each agent with its depth, straight after its parent or its elder sibling's subtree."""
-    places: dict[str | None, tuple[int, ...]] = {None: ()}
-    for number, agent in enumerate(agents):
-        places[agent.id] = (*places.get(agent.parent_id, ()), number)
-    return [(len(places[agent.id]) - 1, agent) for agent in sorted(agents, key=lambda agent: places[agent.id])]
+class Export(NamedTuple):
+    notebooks: list[Path]
+    warnings: list[str]
 
 
-def outline(history: History, session_id: str) -> str:
-    """The tree, and under each root agent the code of its last cell, by which its answer can be checked."""
-    session = history.session(session_id)
-    lines = [f"Session {session_id} · {session.status} · {usage_text(session.usage.to_dict())}"]
-    for depth, agent in in_tree_order(history.agents(session_id)):
-        if agent.spec:
-            view = history.view(agent, 0 if depth else 1)
-            facts = f"{agent.status} · {usage_text(view['usage'])}"
-            story = f"{one_line(view['prompt'], 60)} → {one_line(view['outcome'], 80)}"
-            lines.append(f"{'  ' * depth}- {agent.name} ({facts}) {story}")
-            lines += [textwrap.indent(clip(cell["code"], 2000), "  │ ") for cell in view["cells"]]
-        elif agent.parent_id is None and session.status == "notebook":
-            lines.append(f"- {agent.name}")
-    return "\n".join(lines)
+def write(record: Record, folder: Path) -> Export:
+    """It replaces no file that may hold someone's edits."""
+    places = dict(_places(record.agents))
+    paths = {agent_id: folder / f"{place}.ipynb" for agent_id, place in places.items()}
+    for path in (*paths.values(), folder / "record.json"):
+        if path.exists():
+            raise FileExistsError(f"{path} exists, and may hold your edits; choose another folder with --output")
+    done, handles = Export([], []), set()
+    for agent in record.agents:
+        notebook = Notebook(record, agent, "../" * places[agent.id].count("/") + _DATA)
+        if text := notebook.text():
+            with _create(paths[agent.id]) as file:
+                file.write(text.encode())
+            done.notebooks.append(paths[agent.id])
+            handles |= notebook.handles
+    for handle in sorted(handles):
+        done.warnings.extend(_copy(record, handle, folder / _DATA))
+    with _create(folder / "record.json") as file:
+        file.writelines(piece.encode() for piece in record.pieces())
+    return done
 
 
-def notebooks(history: History, session_id: str, folder: Path) -> list[Path]:
-    folder.mkdir(0o700, parents=True, exist_ok=True)
-    documents = {}
-    for agent in history.agents(session_id):
-        if cells := _cells(history, session_id, agent):
-            name = re.sub(r"[^\w-]", "_", agent.name)[:40]
-            path = folder / f"{name}-{agent.id.removeprefix('agent-')}.ipynb"
-            if path.exists():
-                raise FileExistsError(f"{path} exists, and may hold your edits; choose another folder with --output")
-            documents[path] = v4.new_notebook(cells=cells, metadata={"kernelspec": KERNELSPEC})
-    for path, document in documents.items():
-        write_whole(path, nbformat.writes(document) + "\n", PRIVATE)
-    return list(documents)
+def _places(agents: list[AgentRow]) -> Iterator[tuple[str, str]]:
+    """An agent's children lie in a folder of its own name, and the person's at the top. A slash in a name makes one."""
+    inside: dict[str | None, str] = {None: ""}
+    redact = secrets.redactor()
+    for agent in agents:
+        segments = list(filter(None, redact(agent.name).split("/", _MOST_SEGMENTS - 1))) or [""]
+        name = "/".join(re.sub(r"[^\w-]|^-", "_", segment)[:_SEGMENT_CHARS] for segment in segments)
+        place = f"{inside.get(agent.parent_id, '')}{name}-{agent.id.removeprefix('agent-')}"
+        inside[agent.id] = f"{place}/" if agent.spec else ""
+        yield agent.id, place
 
 
-def _cells(history: History, session_id: str, agent: AgentRow) -> list[Any]:
-    recorded = (_code_cell(cell, trusted=agent.spec is None) for cell in history.cells(agent.id))
-    cells: list[Any] = []
-    for message in history.messages(agent.id):
-        if message.role == "tool":
-            cells += itertools.islice(recorded, message.ran)
-        elif message.text and not (message.fenced and message.calls):
-            cells.append(_quotation(message.role.capitalize(), message.text))
-    cells += recorded
-    if agent.spec and (outcome := answers.view(history, session_id, agent, 0)["outcome"]):
-        cells.append(_quotation("Answer" if agent.status == "completed" else "Error", outcome))
-    return cells
+def _copy(record: Record, handle: str, folder: Path) -> Iterator[str]:
+    """Yields what its reader must know. A pickle, which only version 0.1 wrote, stays behind."""
+    if handle.startswith("dataframe-") or not contexts.HANDLE.fullmatch(handle):
+        yield f"{handle} is a pickle from version 0.1, which no notebook reads; it is left out"
+        return
+    own = locks.session_folder(record.session.id)
+    # A conversation that was taken over from another session has left its earlier values there.
+    source = own / "contexts" / handle
+    if not source.exists() and not (source := next(own.parent.glob(f"*/contexts/{handle}"), source)).exists():
+        yield f"the store no longer has {handle}, so a notebook that loads it will not run"
+        return
+    (folder / handle).unlink(missing_ok=True)
+    with source.open("rb") as original, _create(folder / handle) as copy:
+        shutil.copyfileobj(original, copy)
+        copy.flush()
+        if record.is_redacted and copy.tell() and _mask(copy):
+            yield f"{folder / handle} held a secret of your environment; it has asterisks in its place"
 
 
-def _quotation(heading: str, text: str) -> Any:
-    """In a fence longer than any inside it, so that a model's Markdown and HTML stay text."""
-    fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", text)))
-    return v4.new_markdown_cell(f"**{heading}**\n\n{fence}text\n{text}\n{fence}")
+def _mask(file: IO[bytes]) -> bool:
+    """Each with as many bytes, so that any format still reads. A mere likeness stays: it may be what the task was."""
+    found = False
+    with mmap.mmap(file.fileno(), 0) as data:
+        for secret in map(os.fsencode, secrets.known()):
+            at = -1
+            while (at := data.find(secret, at + 1)) >= 0:
+                data[at : at + len(secret)], found = b"*" * len(secret), True
+    return found
 
 
-def _code_cell(cell: CellRow, trusted: bool) -> Any:
-    outputs = cell.outputs if trusted else list(map(harmless, cell.outputs))
-    return v4.new_code_cell(cell.code, execution_count=cell.number, outputs=nbformat.from_dict(outputs))
-
-
-def harmless(output: Output) -> Output:
-    """Of an agent's rich output, only the text and a raster figure."""
-    if "data" not in output:
-        return output
-    data = dict(filter(None, [("text/plain", output_text(output)), picture(output)]))
-    return {"output_type": "display_data", "data": data, "metadata": {}}
+def _create(path: Path) -> IO[bytes]:
+    """A private file, in private folders."""
+    if not path.parent.is_dir():
+        for folder in reversed(path.parents):
+            folder.mkdir(0o700, exist_ok=True)
+    return open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, PRIVATE), "r+b")

@@ -11,13 +11,12 @@ from typing import Any
 import nbformat
 from nbformat import v4
 
-from ..agents.script import until_it_stopped
 from ..config import ConfigError
 from ..records.cells import Cell
 from ..store.blobs import each_text
 from ..util.files import PRIVATE, write_whole
 from ..util.secrets import redact_known
-from .export import KERNELSPEC, harmless
+from .runnable import KERNELSPEC, harmless, runnable
 
 _HEADING = "An agent wrote these cells in a confined interpreter. Here they run unconfined, so read them first."
 _NEW_RUNTIME = """%reset -f
@@ -28,8 +27,6 @@ os.chdir(tempfile.mkdtemp())
 for name, source in {sources!r}.items():
     os.makedirs(os.path.dirname(name) or ".", exist_ok=True)
     shutil.copyfile(source, name)"""
-# Without the confinement or its limits these might not fail, and do what was refused.
-_REFUSALS = ("PermissionError", "OSError", "HostError", "MemoryError", "ConnectionError", "URLError", "gaierror")
 
 
 class Journal:
@@ -56,12 +53,9 @@ class Journal:
     def add(self, code: str, cell: Cell) -> None:
         if self._must_reset:
             self._unwritten.append(v4.new_code_cell(self._beginning))
-        refused = cell.error is not None and cell.error.type in _REFUSALS
-        is_whole = cell.status == "ok" or (cell.status == "error" and not refused)
         outputs = nbformat.from_dict(each_text(list(map(harmless, cell.outputs)), redact_known))
-        may_fail = {"tags": ["raises-exception"]} if (is_whole and cell.error) or cell.finished else {}
-        code = redact_known(code if is_whole else until_it_stopped(code, cell))
-        self._unwritten.append(v4.new_code_cell(code, outputs=outputs, metadata=may_fail))
+        source, metadata = runnable(code, cell)
+        self._unwritten.append(v4.new_code_cell(redact_known(source), outputs=outputs, metadata=metadata))
         self._must_reset = cell.lost_state
         try:
             if self._stamps is None or self._stamps != self._stat():

@@ -1,94 +1,202 @@
-"""A recorded session as one page that needs no script and no network."""
+"""A recorded session as one page that needs no network. `viewer/` holds what draws it, from the data written here."""
 
+import base64
 import collections
+import hashlib
+import html
+import json
+import time
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
-from hostbridge_protocol.text import one_line
-from hostbridge_protocol.views.agents import agent_html
-from hostbridge_protocol.views.markup import (
-    CLIPPED,
-    ROW,
-    Html,
-    badge,
-    card,
-    colour,
-    fold,
-    quiet,
-    tag,
-    usage_text,
-)
+from hostbridge_protocol.text import clip, one_line, plain
+from hostbridge_protocol.views.agents import output_text, picture
+from hostbridge_protocol.views.markup import usage_text
 
+from ..agents.code import message_text
+from ..records.messages import Message, Text
+from ..records.rows import AgentRow
+from ..store import locks
 from ..store.history import History
-from . import answers
-from .export import in_tree_order
+from ..util import paths
+from ..util.files import PRIVATE, write_whole
+from . import troubles
+from .outline import in_tree_order
+from .record import Data, Record, is_step, settings, setup
 
-Shown = dict[str, Any]  # an agent, a cell or a call, as the protocol's views take it
-
-_HEAD = Html(
-    '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-    '<meta http-equiv="Content-Security-Policy" '
-    """content="default-src 'none'; style-src 'unsafe-inline'; img-src data:">"""
-    "<style>:root{color-scheme:light dark}body{font:14px/1.5 system-ui,sans-serif;max-width:1006px;margin:2em auto;"
-    "padding:0 1em}h1{font-size:20px}h2{font-size:16px;margin-top:1.6em}</style>"
-)
-
-
-def render(history: History, session_id: str) -> str:
-    session = history.session(session_id)
-    calls: dict[str, list[Shown]] = collections.defaultdict(list)
-    for call in history.model_calls(session_id):
-        calls[call.agent_id].append({"started": call.started, "ended": call.ended})
-    agents = in_tree_order(history.agents(session_id))
-    rows = [(depth, agent, answers.view(history, session_id, agent)) for depth, agent in agents]
-    rows = [row for row in rows if row[1].spec or row[2]["cells"] or calls[row[1].id]]
-    spans = [(view, depth, calls[agent.id], view["cells"]) for depth, agent, view in rows]
-    moments = [
-        time for *_, own, cells in spans for item in (*own, *cells) for time in (item["started"], item["ended"]) if time
-    ]
-    start, length = min(moments, default=0), max(moments, default=0) - min(moments, default=0) or 1
-    body = tag(
-        "body",
-        tag("h1", f"Session {session_id} ", badge(session.status)),
-        tag("p", f"{session.agent_count:,} agents · {usage_text(session.usage.to_dict())} · {length:.1f} s"),
-        tag("h2", "Timeline"),
-        card(
-            [_lane(view, depth, own, cells, start, length) for view, depth, own, cells in spans],
-            tag(
-                "div",
-                _key("running", "model call"),
-                _key("ok", "cell"),
-                _key("error", "failed cell"),
-                style=ROW,
-            ),
-        ),
-        tag("h2", "Tree"),
-        [_branch(depth, view, is_open=len(rows) <= 3) for depth, _, view in rows],
-    )
-    head = tag("head", _HEAD, tag("title", f"hostbridge {session_id}"))
-    return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
+_VIEWER = Path(__file__).with_name("viewer")
+_TEXT_CHARS = 400_000
+_ALL_CHARS, _TEXT_CHARS_AFTERWARDS = 100_000_000, 2000  # a browser holds a few times that
+_LINE_CHARS = 200
+_PAGE = """<!doctype html>
+<html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; base-uri 'none'; form-action 'none'; \
+img-src data:; style-src '{style_hash}'; script-src '{script_hash}'">
+<title>hostbridge {title}</title><style>{style}</style></head>
+<body><noscript>This page is drawn by a script of its own. It loads nothing.</noscript>
+<script type="application/json" id="record">{data}</script>
+<script>{script}</script></body></html>
+"""
 
 
-def _lane(view: Shown, depth: int, calls: list[Shown], cells: list[Shown], start: float, length: float) -> Html:
-    def bar(item: Shown, tone: str, title: str) -> Html:
-        seconds = (item["ended"] or start + length) - item["started"]
-        place = f"left:{100 * (item['started'] - start) / length:.2f}%;width:{100 * seconds / length:.2f}%"
-        style = f"position:absolute;{place};min-width:2px;height:10px;border-radius:2px;background:{colour(tone)}"
-        return tag("span", style=style, title=f"{title}: {seconds:.2f} s")
-
-    bars = [bar(call, "running", "model call") for call in calls]
-    bars += [bar(cell, "ok" if cell["status"] == "ok" else "error", f"cell {cell['number']}") for cell in cells]
-    name = tag(
-        "span",
-        view["name"],
-        style=f"{CLIPPED};flex:0 0 150px;box-sizing:border-box;padding-left:{12 * depth}px",
-    )
-    return tag("div", name, tag("span", bars, style="flex:1;position:relative;height:10px"), style=ROW)
+def write(
+    history: History, session_id: str, path: Path | None = None, agent_id: str | None = None, **how: bool
+) -> Path:
+    """By default into the session's own folder. It opens on `agent_id`. `how` is for the `Record`."""
+    record = Record(history, session_id, **{"own_cells": False} | how)
+    if path is None:
+        path = paths.private_folder(*locks.session_folder(session_id).relative_to(paths.home()).parts) / "page.html"
+    style = (_VIEWER / "page.css").read_text("utf-8")
+    script = "\n".join((_VIEWER / f"{name}.js").read_text("utf-8") for name in ("common", "agent", "session"))
+    data = json.dumps(_Data(record).whole() | {"opens": agent_id}, ensure_ascii=False, separators=(",", ":"))
+    parts = {"style": style, "script": script, "style_hash": _hash(style), "script_hash": _hash(script)}
+    write_whole(path, _PAGE.format(title=html.escape(session_id), data=data.replace("<", "\\u003c"), **parts), PRIVATE)
+    return path
 
 
-def _key(tone: str, label: str) -> Html:
-    return quiet(tag("span", "■ ", style=f"color:{colour(tone)}"), label)
+def _hash(text: str) -> str:
+    return f"sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}"
 
 
-def _branch(depth: int, view: Shown, is_open: bool) -> Html:
-    summary = [tag("b", view["name"]), " ", badge(view["status"]), " ", quiet(one_line(view["outcome"], 90))]
-    return tag("div", fold(summary, card(agent_html(view)), is_open=is_open), style=f"margin-left:{24 * depth}px")
+class _Data:
+    """Each long text and each image is in `texts` once, and stands elsewhere as its position there."""
+
+    def __init__(self, record: Record) -> None:
+        self._record = record
+        self._positions: dict[bytes, int] = {}
+        self._texts: list[str] = []
+        self._room = _ALL_CHARS
+        self._cut = 0
+        self._is_live = locks.is_live(record.session.id)
+        self._requests = troubles.of_requests(record)
+        specs = [(agent.parent_id, agent.spec) for agent in record.agents if agent.spec]
+        self._contexts = collections.Counter((parent, spec.context and spec.context.handle) for parent, spec in specs)
+        self._prompts = collections.Counter((parent, spec.prompt) for parent, spec in specs)
+
+    def whole(self) -> Data:
+        record, session = self._record, self._record.summary()
+        # Those that failed have the first claim to the page's room.
+        shown = {agent.id: self._agent(agent) for agent in sorted(record.agents, key=lambda agent: not agent.error)}
+        parents = {agent.parent_id for agent in record.agents}
+        agents = [
+            shown[agent.id] | {"depth": depth}
+            for depth, agent in in_tree_order(record.agents)
+            if agent.spec or agent.id in parents or shown[agent.id]["steps"] or shown[agent.id]["troubles"]
+        ]
+        session |= {"settings": _indented(session["settings"]), "exported": time.time(), "live": self._is_live}
+        return {"session": session, "agents": agents, "texts": self._texts, "cut": self._cut}
+
+    def _agent(self, agent: AgentRow) -> Data:
+        record = self._record
+        facts, calls = record.agent(agent, apart=True), list(record.model_calls(agent.id))
+        task, outcome = facts["task"] or {}, record.outcome(agent) if agent.spec else ""
+        times, context = record.history.message_times(agent.id), task.get("context")
+        messages = [self._message(said) | {"started": at} for said, at in zip(facts["messages"], times, strict=False)]
+        own = list(filter(is_step, calls))
+        steps = [
+            *(self._call(number, call) for number, call in enumerate(calls, 1)),
+            *map(self._cell, facts["cells"]),
+            *(self._unanswered(number, one) for number, one in enumerate(facts.get("failed_prompts", ()), 1)),
+        ]
+        unfinished = agent.ended is None and not self._is_live
+        return {
+            **{key: facts[key] for key in ("id", "parent_id", "started", "ended")},
+            "name": plain(facts["name"]),
+            "status": "" if not task else "interrupted" if unfinished else agent.status,
+            "model": task.get("model"),
+            "usage": usage_text(facts["usage"]),
+            "tokens": agent.usage.tokens,
+            "item": self._item(agent, task),
+            "gist": one_line(outcome, _LINE_CHARS),
+            "prompt": self._text(task.get("prompt", "")),
+            "context": context and {key: self._text(context.get(key, "")) for key in ("description", "preview")},
+            "outcome": self._text(outcome),
+            "system": self._text(own[-1]["prompt"]["system"] if own else ""),
+            "setup": self._text(_indented(setup(facts, calls)) if task else ""),
+            "messages": messages,
+            "steps": steps,
+            "troubles": [*troubles.of_agent(facts, calls, self._is_live), *self._requests.get(agent.id, ())],
+        }
+
+    def _item(self, agent: AgentRow, task: Data) -> str:
+        """What tells it from its siblings: its context, unless they share that and differ in their prompts."""
+        if agent.spec is None:
+            return ""
+        context, parent = task.get("context"), agent.parent_id
+        if context and self._contexts[parent, context["handle"]] <= self._prompts[parent, agent.spec.prompt]:
+            if self._prompts[parent, agent.spec.prompt] > 1:
+                return one_line(context.get("preview") or context["description"], _LINE_CHARS)
+            about = one_line(context.get("preview") or context["description"], _LINE_CHARS // 2)
+            return f"{one_line(task['prompt'], _LINE_CHARS // 3)} · {about}"
+        return one_line(task["prompt"], _LINE_CHARS)
+
+    def _message(self, data: Data) -> Data:
+        """Its parts stay apart, so that what the items of a batch share is kept once."""
+        message = Message.from_dict(data)
+        parts = [part.text for part in message.parts if isinstance(part, Text)]
+        shown: Data = {"role": message.role, "texts": list(map(self._text, parts))}
+        if message.calls and not message.fenced:
+            shown["calls"] = self._text(message_text(Message("assistant", calls=message.calls)))
+        if message.images:
+            shown["images"] = [self._image(*part) for part in data["parts"] if not isinstance(part, str)]
+        # In the transcript, a cell stands for the message that holds its code and for the one that holds its output.
+        if message.ran or (message.calls and (message.fenced or not message.text.strip())):
+            shown["hidden"] = True
+        return shown
+
+    def _call(self, number: int, call: Data) -> Data:
+        prompt, error = call.get("prompt", {}), troubles.error_of(call)
+        return {
+            "key": f"call/{number}",
+            **{key: call[key] for key in ("model", "started", "ended")},
+            "usage": usage_text(call["usage"]).removeprefix("1 call · "),
+            "settings": self._text(json.dumps(settings(call), ensure_ascii=False)),
+            "system": self._text(prompt.get("system", "")),
+            "sent": prompt.get("message_count") or [self._message(said) for said in prompt.get("messages", ())],
+            "reply": call.get("reply") and self._message(call["reply"]),
+            "error": error and self._text(f"{error['code']}: {error['message']}"),
+        }
+
+    def _cell(self, cell: Data) -> Data:
+        facts = {key: cell[key] for key in ("status", "started", "ended")}
+        outputs = list(self._outputs(cell["outputs"]))
+        return {"key": f"cell/{cell['number']}", **facts, "code": self._text(cell["code"]), "outputs": outputs}
+
+    def _outputs(self, outputs: list[Data]) -> Iterator[tuple[str, int]]:
+        """An agent's HTML is never passed on; its plain text stands in for it."""
+        for output in outputs:
+            if figure := picture(output):
+                yield "image", self._image(*figure)
+            else:
+                yield "error" if output["output_type"] == "error" else "text", self._text(output_text(output))
+
+    def _unanswered(self, number: int, failed: Data) -> Data:
+        return {
+            "key": f"prompt/{number}",
+            "started": failed["time"],
+            "ended": failed["time"],
+            "position": failed["position"],
+            "prompt": self._text(failed["prompt"]),
+            "error": self._text(f"{failed['code']}: {failed['message']}"),
+        }
+
+    def _image(self, media_type: str, data: str) -> int:
+        if len(data) > self._room:
+            self._cut += 1
+            return self._text("[An image is left out, as the page is full.]")
+        return self._text(f"data:{media_type};base64,{data}", is_image=True)
+
+    def _text(self, text: str, is_image: bool = False) -> int:
+        key = hashlib.sha256(text.encode(errors="surrogatepass")).digest()
+        if key not in self._positions:
+            limit = _TEXT_CHARS if self._room > 0 else _TEXT_CHARS_AFTERWARDS
+            self._cut += len(text) > limit and not is_image
+            self._positions[key] = len(self._texts)
+            self._texts.append(text if is_image else plain(clip(text, limit)))
+            self._room -= len(self._texts[-1])
+        return self._positions[key]
+
+
+def _indented(data: Any) -> str:
+    return json.dumps(data, indent=2, ensure_ascii=False)

@@ -5,12 +5,16 @@ from typing import Any
 
 from hostbridge_protocol import contexts, values
 
-from ..records.rows import AgentRow, ModelCallRow, ReceiptRow, SessionRow
+from ..records.messages import Message
+from ..records.rows import NO_OPTIONS, AgentRow, ModelCallRow, ReceiptRow, SessionRow
 from ..store.history import History
 from ..util import secrets
 from . import answers
 
 Data = dict[str, Any]
+
+_SEAM_CHARS = 400
+_NO_SETTINGS = {*NO_OPTIONS, "system", "messages", "message_count"}
 
 
 class Record:
@@ -22,6 +26,7 @@ class Record:
         self.session = history.session(session_id)
         self.agents = history.agents(session_id)
         self.own_cells = own_cells
+        self._people = {agent.id for agent in self.agents if agent.spec is None}
         self.is_redacted = redacted
         self.redact: Callable[[str], str] = _redactor([self.session]) if redacted else str
 
@@ -45,15 +50,18 @@ class Record:
     def summary(self) -> Data:
         return self._clean(_summary(self.session))
 
-    def agent(self, agent: AgentRow, decodes: bool = True) -> Data:
-        """An answer in a blob is only described, unless it `decodes`: a live host does not."""
+    def agent(self, agent: AgentRow, decodes: bool = True, apart: bool = False) -> Data:
+        """An answer in a blob is only described, unless it `decodes`: a live host does not.
+
+        With `apart`, messages are as `Message.to_dict` has them with that.
+        """
         history = self.history
         if decodes:
             answer, found = answers.stored(history, self.session.id, agent.id)
         elif found := contexts.marker(answer := history.answer(agent.id)):
             answer = found.description
         task = agent.spec and agent.spec.model_dump(exclude_unset=True)
-        if task and task.get("cell_source") and not self.own_cells and not self._is_an_agent(agent.parent_id):
+        if task and task.get("cell_source") and not self.own_cells and agent.parent_id in self._people:
             task["cell_source"] = None
         data = {
             **{key: value for key, value in agent._asdict().items() if key != "spec"},
@@ -62,25 +70,28 @@ class Record:
             "error": agent.error and agent.error._asdict(),
             "usage": agent.usage.to_dict(),
             **({"answer": answers.as_json(answer), "answer_data": found._asdict()} if found else {"answer": answer}),
-            "messages": [message.to_dict() for message in history.messages(agent.id)],
+            "messages": [message.to_dict(apart=True) for message in history.messages(agent.id)],
             "cells": [cell._asdict() for cell in history.cells(agent.id)] if task or self.own_cells else [],
         }
         if sources := history.sources(agent.id):
             system = history.system_prompt(agent.id)
-            data |= {"system_prompt": system and system[0], "sources": sources}
+            data |= {"system_prompt": system and system[0], "templates": sources[-1]["templates"]}
+            data |= {"earlier": sources[:-1]} if sources[:-1] else {}
         if failed := [one._asdict() for one in history.failed_prompts(agent.id)]:
             data["failed_prompts"] = failed
-        return self._clean(data)
+        data = self._clean(data)
+        return data if apart else data | {"messages": [Message.from_dict(one).to_dict() for one in data["messages"]]}
 
     def model_calls(self, agent_id: str | None = None) -> Iterator[Data]:
-        return (self._clean(_model_call(call)) for call in self.history.model_calls(self.session.id, agent_id))
+        for row in self.history.model_calls(self.session.id, agent_id):
+            call = self._clean(_model_call(row))
+            for message in call.get("prompt", {}).get("messages", ()):
+                message.setdefault("text", "".join(part for part in message.get("parts", ()) if isinstance(part, str)))
+            yield call
 
     def outcome(self, agent: AgentRow) -> str:
         """Its answer or its error, as text."""
         return self.redact(answers.view(self.history, self.session.id, agent, 0)["outcome"])
-
-    def _is_an_agent(self, agent_id: str | None) -> bool:
-        return agent_id not in (None, self.history.person_id(self.session.id))
 
     def _clean(self, data: Data) -> Data:
         return dict(_redacted(data, self.redact)) if self.is_redacted else data
@@ -89,6 +100,27 @@ class Record:
 def pieces(history: History, session_id: str, redacted: bool = True) -> Iterator[str]:
     """All that was recorded, with the person's cells."""
     return Record(history, session_id, redacted=redacted).pieces()
+
+
+def settings(call: Data) -> Data:
+    """Those that a model call was made with."""
+    return {"model": call["model"], **_chosen(call.get("prompt", {}))}
+
+
+def setup(agent: Data, calls: list[Data]) -> Data:
+    """An agent's options, the settings of its last step, and the hashes of what it was given."""
+    last = [settings(call) for call in calls if is_step(call)][-1:]
+    hashes: Data = {key: agent[key] for key in ("templates", "earlier") if key in agent}
+    return {**_chosen(agent["task"]), **(last[0] if last else {}), **hashes}
+
+
+def is_step(call: Data) -> bool:
+    """Whether its messages were the agent's own. Those of a plain call are in its prompt."""
+    return "message_count" in call.get("prompt", ())
+
+
+def _chosen(fields: Data) -> Data:
+    return {key: value for key, value in fields.items() if value is not None and key not in _NO_SETTINGS}
 
 
 def summaries(sessions: list[SessionRow]) -> list[Data]:
@@ -123,10 +155,24 @@ def _redacted(data: Any, redact: Callable[[str], str], is_answer: bool = False) 
         return [_redacted(item, redact, is_answer) for item in data]
     if not isinstance(data, dict):
         return data
+    if not is_answer and isinstance(data.get("parts"), list):
+        data = data | {"parts": _rejoined(data["parts"], redact)}
     found: Data = {}
     for at, (key, item) in enumerate(data.items()):
         name = redact(key) if is_answer else key
         found[f"{name} {at}" if name in found else name] = _redacted(item, redact, is_answer or key == "answer")
+    return found
+
+
+def _rejoined(parts: list[Any], redact: Callable[[str], str]) -> list[Any]:
+    """A message's texts stay apart, so that a shared one is searched only once, unless a secret lies across them."""
+    found = parts[:1]
+    for part in parts[1:]:
+        are_texts = isinstance(part, str) and isinstance(found[-1], str)
+        if are_texts and redact(seam := found[-1][-_SEAM_CHARS:] + part[:_SEAM_CHARS]) != seam:
+            found[-1] += part
+        else:
+            found.append(part)
     return found
 
 

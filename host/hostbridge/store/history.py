@@ -45,6 +45,17 @@ class History:
             raise HostError(f"{problem} {name!r}; see `hostbridge sessions list`", "not_found")
         return str(rows[0]["id"])
 
+    def find_agent(self, session_id: str, name: str) -> str:
+        """An agent's id from itself, its name, or a unique start or end of its id."""
+        sql = "SELECT id FROM agents WHERE session_id = ?2 AND ?1 IN ({}) LIMIT 2"
+        rows = self._query(sql.format("id, name"), name, session_id) or self._query(
+            sql.format("substr(id, 1, length(?1)), substr(id, -length(?1))"), name, session_id
+        )
+        if len(rows) != 1:
+            problem = "several agents match" if rows else "no agent matches"
+            raise HostError(f"{problem} {name!r} in the session {session_id}; give its id", "not_found")
+        return str(rows[0]["id"])
+
     def sessions(self, limit: int) -> list[SessionRow]:
         rows = self._query("SELECT id FROM sessions ORDER BY created DESC LIMIT ?", limit)
         return [self.session(row["id"]) for row in rows]
@@ -154,10 +165,10 @@ class History:
             yield FailedPrompt(row["time"], **blobs.json(row["body"]))
 
     def sources(self, agent_id: str) -> list[dict[str, Any]]:
-        """The hashes of its `skills` and `templates`, and again whenever one had changed, each `since` when."""
-        rows = self._query("SELECT time, body FROM sources WHERE agent_id = ? ORDER BY rowid", agent_id)
-        changes = (next(same) for _, same in itertools.groupby(rows, key=lambda row: row["body"]))
-        return [{"since": row["time"], **json.loads(self._blobs_of(agent_id).text(row["body"]))} for row in changes]
+        """Its `options` and the hashes of its `templates` when it began, and again whenever it went on with others."""
+        rows = self._query("SELECT body FROM sources WHERE agent_id = ? ORDER BY rowid", agent_id)
+        changes = (body for body, _ in itertools.groupby(row["body"] for row in rows))
+        return [json.loads(self._blobs_of(agent_id).text(body)) for body in changes]
 
     def recorded(self, where: str, order: str, skip: int, *parameters: Any) -> Recorded | None:
         """A reply that can stand for a new one. One that was cut off cannot: there may be more room now."""

@@ -8,6 +8,7 @@ from typing import Any
 from hostbridge_protocol.runs import Receipt
 
 from ..records import events
+from ..records.rows import NO_OPTIONS
 from ..util.secrets import redact
 from . import answers
 from .blobs import Json, Long
@@ -75,7 +76,8 @@ class Recorder:
             self._write(sql, row)
 
     def _briefed(self, event: events.Briefed) -> None:
-        body = Long(json.dumps({"skills": event.skills, "templates": event.templates}))  # the same for most agents
+        options = event.spec.model_dump(exclude=NO_OPTIONS, exclude_none=True)
+        body = Long(json.dumps({"options": options, "templates": event.templates}))  # the same for most agents
         self._write("INSERT INTO sources VALUES (?, ?, ?)", [event.agent_id, time.time(), body])
 
     def _prompt_failed(self, event: events.PromptFailed) -> None:

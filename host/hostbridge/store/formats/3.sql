@@ -4,7 +4,7 @@
 CREATE TABLE sources (
     agent_id TEXT NOT NULL,
     time REAL NOT NULL,
-    body TEXT NOT NULL  -- JSON, or the blob that holds it: the SHA-256 of each of its `skills` and `templates`
+    body TEXT NOT NULL  -- JSON, or the blob that holds it: its `options`, and the SHA-256 of each of its `templates`
 );
 CREATE INDEX sources_by_agent ON sources (agent_id);
 -- Why an attempt at a model call got no reply, or why a prompt of `rlm.llm` was left with no answer in the end.
