@@ -3,6 +3,7 @@
 import contextlib
 import json
 import pickle
+import shutil
 import sqlite3
 import stat
 
@@ -11,7 +12,7 @@ import nbformat
 import pandas as pd
 import pytest
 
-from hostbridge import Session
+from hostbridge import ModelError, Session
 from hostbridge.reports import export
 from hostbridge.reports.record import Record
 from hostbridge.store import locks
@@ -124,3 +125,49 @@ async def test_a_pickled_context_of_the_first_version_is_never_read(open_session
     assert code == 1
     assert "not safe to read" in err
     assert not (tmp_path / "ran").exists()
+
+
+ASKING = """
+import shout, datetime, pydantic
+class Count(pydantic.BaseModel):
+    n: int
+found = [shout.run((await host.skills.read('shout', 'word.txt')) + open('_skills/shout/word.txt').read())]
+found += await rlm.llm(['sample', 'sample']) + [await rlm.llm('sample', system='Other.')]
+found += [(await rlm.llm('count', output_schema=Count)).n, (await rlm.llm('refuse', return_exceptions=True)).code]
+found += await rlm.map('finish(context)', ['text', {'a': [1]}, {datetime.date(2026, 1, 2)}], runtime='sandbox')
+found += [await (await rlm.run('finish(b"run")', runtime='sandbox')).result()]
+try:
+    await rlm.ask('1 / 0', runtime='sandbox')
+except HostError as error:
+    finish(repr([*found, error.code]))
+"""
+
+
+async def test_a_notebook_runs_with_no_model_on_the_recorded_answers_and_the_skills_that_its_agent_had(
+    open_session, tmp_path
+):
+    (skill := tmp_path / "shout").mkdir()
+    (skill / "SKILL.md").write_text("---\nname: shout\ndescription: Shouts.\n---\nCall it.")
+    (skill / "shout.py").write_text("def run(text): return text.upper()")
+    (skill / "word.txt").write_text("hey")
+
+    def script(prompt):
+        text = prompt.messages[0].text
+        if text == "refuse" or (prompt.with_tool and len(prompt.messages) > 1):
+            raise ModelError("no", "refused")
+        if text == "count":
+            return '```json\n{"n": 3}\n```' if prompt.messages[1:] else "three"
+        return Code(text.partition("\n\n")[0]) if prompt.with_tool else f"reply {len(model.prompts)}"
+
+    session = await open_session(model=(model := ScriptedModel(script)), kernel=False)
+    answer = await session.ask(ASKING.strip(), skills=[skill])
+    assert answer.startswith("['HEYHEY', 'reply ")
+    shutil.rmtree(skill)
+    path = exported(session, tmp_path / "out").notebooks[0]
+    code, out, err = await cli("run", path)
+    assert (code, out) == (0, f"{answer!r}\n"), err
+    path.write_text(path.read_text().replace("system='Other.'", "system='Edited.'"))
+    code, out, err = await cli("run", path)
+    assert code == 1
+    assert "asked anew: 1 of 1" in out
+    assert "no model is set" in out

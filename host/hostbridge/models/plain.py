@@ -71,14 +71,19 @@ def with_objection(prompt: Prompt, reply: Any, objection: str) -> Prompt:
     return replace(prompt, messages=[*prompt.messages, Message("assistant", said), Message("user", objection)])
 
 
-async def fitting(text: str, misfit: Misfit, json_first: bool = False) -> tuple[Any, str | None]:
-    """A reply as the JSON in it or as plain text, whichever fits; and what is wrong if neither does."""
+def readings_of(text: str) -> list[Any]:
+    """A reply as plain text, and then as the JSON in it if there is any."""
     text, blocks = text.strip(), fences.split(text)[0]
     readings: list[Any] = [text]
     with contextlib.suppress(HostError):
         bare = blocks[0].body if len(blocks) == 1 else text.strip("`").removeprefix("json")
         readings.append(values.loads(f'{{"value": {bare}}}'.encode(errors="replace"))["value"])
-    problems = {}
+    return readings
+
+
+async def fitting(text: str, misfit: Misfit, json_first: bool = False) -> tuple[Any, str | None]:
+    """A reply as the JSON in it or as plain text, whichever fits; and what is wrong if neither does."""
+    readings, problems = readings_of(text), {}
     for at in sorted(range(len(readings)), reverse=json_first):
         if (problem := await misfit(readings[at])) is None:
             return readings[at], None

@@ -11,6 +11,8 @@ from typing import IO, NamedTuple
 from hostbridge_protocol import contexts
 
 from ..records.rows import AgentRow
+from ..skills.catalog import Skills
+from ..skills.folder import listing
 from ..store import locks
 from ..util import secrets
 from ..util.files import PRIVATE
@@ -33,16 +35,24 @@ def write(record: Record, folder: Path) -> Export:
     for path in (*paths.values(), folder / "record.json"):
         if path.exists():
             raise FileExistsError(f"{path} exists, and may hold your edits; choose another folder with --output")
-    done, handles = Export([], []), set()
+    done, data, handles = Export([], []), folder / _DATA, set()
+    skills, skill_folders = Skills(locks.session_folder(record.session.id), os.curdir), set()
     for agent in record.agents:
-        notebook = Notebook(record, agent, "../" * places[agent.id].count("/") + _DATA)
+        notebook = Notebook(record, agent, "../" * places[agent.id].count("/") + _DATA, skills)
         if text := notebook.text():
             with _create(paths[agent.id]) as file:
                 file.write(text.encode())
             done.notebooks.append(paths[agent.id])
+            if notebook.replies:
+                with _create(data / notebook.replies_name) as file:
+                    file.write(notebook.replies)
             handles |= notebook.handles
+            skill_folders |= {skill.folder for skill in notebook.skills}
     for handle in sorted(handles):
-        done.warnings.extend(_copy(record, handle, folder / _DATA))
+        done.warnings.extend(_copy_value(record, handle, data))
+    for skill in sorted(skill_folders):
+        for name in listing(skill) or ():
+            done.warnings.extend(_copy(record, skill / name, data / "skills" / skill.name / name))
     with _create(folder / "record.json") as file:
         file.writelines(piece.encode() for piece in record.pieces())
     return done
@@ -60,7 +70,7 @@ def _places(agents: list[AgentRow]) -> Iterator[tuple[str, str]]:
         yield agent.id, place
 
 
-def _copy(record: Record, handle: str, folder: Path) -> Iterator[str]:
+def _copy_value(record: Record, handle: str, folder: Path) -> Iterator[str]:
     """Yields what its reader must know. A pickle, which only version 0.1 wrote, stays behind."""
     if handle.startswith("dataframe-") or not contexts.HANDLE.fullmatch(handle):
         yield f"{handle} is a pickle from version 0.1, which no notebook reads; it is left out"
@@ -71,12 +81,15 @@ def _copy(record: Record, handle: str, folder: Path) -> Iterator[str]:
     if not source.exists() and not (source := next(own.parent.glob(f"*/contexts/{handle}"), source)).exists():
         yield f"the store no longer has {handle}, so a notebook that loads it will not run"
         return
-    (folder / handle).unlink(missing_ok=True)
-    with source.open("rb") as original, _create(folder / handle) as copy:
+    yield from _copy(record, source, folder / handle)
+
+
+def _copy(record: Record, source: Path, target: Path) -> Iterator[str]:
+    with source.open("rb") as original, _create(target) as copy:
         shutil.copyfileobj(original, copy)
         copy.flush()
         if record.is_redacted and copy.tell() and _mask(copy):
-            yield f"{folder / handle} held a secret of your environment; it has asterisks in its place"
+            yield f"{target} held a secret of your environment; it has asterisks in its place"
 
 
 def _mask(file: IO[bytes]) -> bool:
@@ -95,4 +108,5 @@ def _create(path: Path) -> IO[bytes]:
     if not path.parent.is_dir():
         for folder in reversed(path.parents):
             folder.mkdir(0o700, exist_ok=True)
+    path.unlink(missing_ok=True)  # data of an earlier export, whose notebooks have been removed
     return open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, PRIVATE), "r+b")

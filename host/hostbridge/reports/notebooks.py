@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from hostbridge_protocol import packets, values
 from hostbridge_protocol.text import plain
 from hostbridge_protocol.views.markup import usage_text
 
@@ -15,26 +16,35 @@ from ..agents.variables import Elsewhere, Given
 from ..records.cells import Cell, CellError
 from ..records.messages import Message
 from ..records.rows import AgentRow
+from ..skills.catalog import Skills
+from . import replies
 from .record import Data, Record, is_step, settings, setup
 from .runnable import KERNELSPEC, harmless, runnable
 
 _CALLS_SHOWN = 100  # after one cell: a frontend stalls on many more
 _WARNING = (
     "An agent wrote these cells in a confined runtime. Here they run unconfined, so read them first. "
-    "Calls of `rlm` and `host` are made anew, with your configuration and at your cost."
+    "`rlm` gives the recorded answers, for free. A call that the record lacks, and any call of `host`, is made anew "
+    "with your configuration."
 )
 _BEGINNING = """from hostbridge_kernel.exported import begin
 
 # This binds `context` and `finish`, and moves to an empty working folder.
-exported = begin({data!r}, context={context!r})"""
+exported = begin(
+{})"""
+_TOOL = """
+
+# The agent was given this tool. The record has neither its code nor its results, so put your own in its place.
+def {name}(*args, **kwargs):
+    raise NotImplementedError({message!r})"""
 _REDACTED = "# What looked like a secret is redacted here, so this cell may not do what it did. See --unredacted.\n"
 _ELSEWHERE = "# Its later cells did not have this one's work: it was undone, or ran in its caller's own kernel.\n"
 
 
 class Notebook:
-    """`handles` names the values that it loads from the folder `data`."""
+    """From the folder `data` it loads the blobs that `handles` names, its `skills`, and the packet `replies`."""
 
-    def __init__(self, record: Record, agent: AgentRow, data: str) -> None:
+    def __init__(self, record: Record, agent: AgentRow, data: str, skills: Skills) -> None:
         self._record = record
         self._agent = agent
         self._facts = record.agent(agent)
@@ -42,10 +52,25 @@ class Notebook:
         state = record.history.state(agent.id)
         self._elsewhere = set(Elsewhere.model_validate_json(state.get(Elsewhere.__name__, "{}")).cells)
         self._arrivals = _arrivals(Given.model_validate_json(state.get(Given.__name__, "{}")))
-        self._context = agent.spec.context.handle if agent.spec and agent.spec.context else None
-        self._beginning = _BEGINNING.format(data=data, context=self._context)
+        context = agent.spec.context.handle if agent.spec and agent.spec.context else None
+        answered: list[Data] = []
+        if agent.spec:
+            answered += replies.of_children(record, record.children[agent.id])
+            answered += replies.of_plain_calls(self._calls, self._facts.get("failed_prompts", []))
+        self.replies = packets.encode(0, 0, *values.pack({"context": answered})) if answered else None
+        self.replies_name = f"json-replies-{agent.id}"
         sent = (handle for arrivals in self._arrivals.values() for _, handle in arrivals)
-        self.handles = set(filter(None, [self._context, *sent]))
+        self.handles = set(filter(None, [context, *sent, *replies.handles(answered)]))
+        self.skills = skills.of((agent.spec and agent.spec.skills) or [])
+        index = [
+            {"name": one.name, "module": one.module, "entry": one.entry, "sha256": one.folder.name}
+            for one in self.skills
+        ]
+        given = {"data": data, "context": context, "replies": answered and self.replies_name, "skills": index}
+        self._beginning = _BEGINNING.format("".join(f"    {key}={item!r},\n" for key, item in given.items() if item))
+        for tool in (self._facts["task"] or {}).get("tools", ()):
+            if tool["name"].isidentifier():
+                self._beginning += _TOOL.format(name=tool["name"], message=f"define the tool {tool['signature']}")
 
     def text(self) -> str | None:
         """None for a person who has done nothing that is to be shown."""

@@ -1,5 +1,6 @@
 """A recorded session as plain data. Its JSON is written piece by piece, so that its size does not matter."""
 
+import collections
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -26,6 +27,9 @@ class Record:
         self.session = history.session(session_id)
         self.agents = history.agents(session_id)
         self.own_cells = own_cells
+        self.children: dict[str | None, list[AgentRow]] = collections.defaultdict(list)
+        for agent in self.agents:
+            self.children[agent.parent_id].append(agent)
         self._people = {agent.id for agent in self.agents if agent.spec is None}
         self.is_redacted = redacted
         self.redact: Callable[[str], str] = _redactor([self.session]) if redacted else str
@@ -48,7 +52,7 @@ class Record:
         yield "\n}\n"
 
     def summary(self) -> Data:
-        return self._clean(_summary(self.session))
+        return self.clean(_summary(self.session))
 
     def agent(self, agent: AgentRow, decodes: bool = True, apart: bool = False) -> Data:
         """An answer in a blob is only described, unless it `decodes`: a live host does not.
@@ -79,12 +83,12 @@ class Record:
             data |= {"earlier": sources[:-1]} if sources[:-1] else {}
         if failed := [one._asdict() for one in history.failed_prompts(agent.id)]:
             data["failed_prompts"] = failed
-        data = self._clean(data)
+        data = self.clean(data)
         return data if apart else data | {"messages": [Message.from_dict(one).to_dict() for one in data["messages"]]}
 
     def model_calls(self, agent_id: str | None = None) -> Iterator[Data]:
         for row in self.history.model_calls(self.session.id, agent_id):
-            call = self._clean(_model_call(row))
+            call = self.clean(_model_call(row))
             for message in call.get("prompt", {}).get("messages", ()):
                 message.setdefault("text", "".join(part for part in message.get("parts", ()) if isinstance(part, str)))
             yield call
@@ -93,7 +97,8 @@ class Record:
         """Its answer or its error, as text."""
         return self.redact(answers.view(self.history, self.session.id, agent, 0)["outcome"])
 
-    def _clean(self, data: Data) -> Data:
+    def clean(self, data: Data) -> Data:
+        """With each text in it redacted."""
         return dict(_redacted(data, self.redact)) if self.is_redacted else data
 
 
