@@ -6,6 +6,7 @@ from .errors import ForeignCode, HostError
 
 VERSION = 1
 HERE = "here-"  # begins the id of an agent's cell that runs in the person's kernel
+PRINTED = "printed"  # the kind of the event that carries what a handler prints
 TARGET = "host.request"
 SESSION = "session"  # the comm id of what the host says outside any request
 

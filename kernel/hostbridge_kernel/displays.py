@@ -1,14 +1,17 @@
 """Shows a request's progress under the cell that made it."""
 
+import base64
 import contextlib
 import contextvars
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from hostbridge_protocol.envelopes import Envelope
+from hostbridge_protocol import pictures
+from hostbridge_protocol.envelopes import PRINTED, Envelope
 from hostbridge_protocol.text import plain
 from hostbridge_protocol.views.markup import Bundle
 from hostbridge_protocol.views.tree import tree_bundle
@@ -44,6 +47,13 @@ class Displays:
 
     def show(self, event: Envelope) -> None:
         kind = event.get("kind")
+        if kind == PRINTED:
+            stream = sys.stderr if event.get("name") == "stderr" else sys.stdout
+            self._context.copy().run(stream.write, plain(str(event.get("text", ""))))
+        elif kind == pictures.EVENT and isinstance(data := event.get("data"), bytes) and pictures.media_type(data):
+            self.outputs += 1
+            bundle = {"text/plain": "<Image>", pictures.media_type(data): base64.b64encode(data).decode()}
+            self._context.copy().run(self._publish, bundle, {})
         if _DRAWN_WITH.get(str(kind)) not in event:  # anybody's handler may send an event of the same kind
             return
         key: str = event["id" if kind == "turn" else "kind"]

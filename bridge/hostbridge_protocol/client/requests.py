@@ -64,7 +64,7 @@ def deliver(transport: Transport, pending: Pending, data: Envelope) -> None:
 
 
 def _notify(transport: Transport, pending: Pending, event: Envelope) -> None:
-    if pending.on_event is None:
+    if pending.on_event is None or event.get("kind") == envelopes.PRINTED:
         transport.show(pending, event)
     else:
         pending.on_event(event)

@@ -135,6 +135,11 @@ class Briefings(NamedTuple):
             "handlers": [
                 f"await host.{signature_text(name, entry)}  # {summary(entry)}" for name, entry in granted.items()
             ],
+            "guidance": {
+                start: text
+                for start, text in self.table.guidance.items()
+                if any(name.startswith(start) for name in granted)
+            },
             "built_in": [name for name in plan.handlers if name in self.table.built_in],
         }
 

@@ -16,6 +16,7 @@ from hostbridge_protocol import envelopes, values
 from hostbridge_protocol.envelopes import Envelope
 from hostbridge_protocol.errors import HostError
 
+from ..broker import printing
 from ..broker.backlog import Send
 from ..broker.port import Port
 from ..config import ConfigError, sources
@@ -24,6 +25,7 @@ from ..kernels.bridge import Bridge
 from ..processes.streams import PacketStream
 from ..runtimes.here import PersonPort
 from ..util.secrets import redact
+from . import leaving
 from .host import Host
 
 
@@ -48,7 +50,9 @@ async def serve(lifeline: socket.socket) -> None:
     PacketStream(lifeline).listen(heard.put_nowait, lambda error: heard.put_nowait(None))
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, heard.put_nowait, None)
     asker = KernelAsker()
+    leaving.watch(lifeline)
     async with contextlib.AsyncExitStack() as exits:
+        exits.callback(leaving.soon)
         port: Port
         host = None
         try:
@@ -71,6 +75,7 @@ async def serve(lifeline: socket.socket) -> None:
 if __name__ == "__main__":
     gc.set_threshold(10_000)  # by default, calls in flight set off full collections that find nothing
     logging.basicConfig(format="hostbridge: %(message)s")
+    printing.to_cells()
     lifeline = socket.socket(fileno=int(sys.argv[1]))
     lifeline.set_inheritable(False)
     asyncio.run(serve(lifeline))

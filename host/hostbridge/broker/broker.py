@@ -7,6 +7,7 @@ loop in which the handler starts, so a call settled without it has provably not 
 """
 
 import asyncio
+import contextvars
 import hashlib
 import inspect
 import logging
@@ -28,6 +29,7 @@ from ..util.clock import Clock, Winder
 from ..util.door import Door
 from ..util.secrets import redact
 from ..util.threads import ThreadLimit
+from . import loading, printing
 from .approval import ApprovalRequest, Approvals, with_defaults
 from .backlog import Backlog, Send
 from .caller import Caller
@@ -222,7 +224,9 @@ class Broker:
     def _why_not(self, name: str) -> HostError:
         entry = self._table.plan.handlers.get(name)
         if entry is None or (entry.audience == "top" and self.caller.depth):
-            return HostError(f'host request type "{name}" is not available in this session', "not_available")
+            causes = self._table.absences.items() if self.caller.is_person else ()
+            why = "".join(f": {cause}" for start, cause in causes if name.startswith(start))
+            return HostError(f'host request type "{name}" is not available in this session{why}', "not_available")
         if entry.audience not in self.caller.audiences:
             whom = "the person's own cells" if entry.audience == "person" else "cells, and not for a Run"
             return HostError(f'"{name}" is not granted to this caller: it is for {whom}', "denied")
@@ -248,6 +252,7 @@ class Broker:
         payload: dict[str, Any],
         context: Context,
     ) -> None:
+        printing.during(context)
         try:
             if entry.approval:
                 await self._approve(entry, payload, context)
@@ -263,7 +268,8 @@ class Broker:
                 result = await entry.function(**arguments)
             else:
                 call.waits_for = "a thread, and earlier sync handlers still hold them all"
-                result = await self._threads.run(partial(entry.function, **arguments), partial(self._dispatch, call))
+                work = partial(contextvars.copy_context().run, entry.function, **arguments)
+                result = await self._threads.run(work, partial(self._dispatch, call))
                 if inspect.isawaitable(result):
                     result = await result
             packed = entry.signature.reply(result)
@@ -273,11 +279,21 @@ class Broker:
             self._fail(call, HostError(f'"{entry.name}" was cancelled', "cancelled"))
         except (Exception, SystemExit) as error:
             _log.info("the handler %s raised", entry.name, exc_info=True)
-            self._fail(call, HostError(f'"{entry.name}" raised {describe(error)}', "handler_error"))
+            self._fail(call, HostError(f'"{entry.name}" raised {describe(error)}{self._where(entry, error)}'))
         else:
             if self.calls.get(call.receipt.call_id) is call:
                 call.receipt.outcome = "ok"
                 self._settle(call, packed, "settled" if call.writes else "not_started", entry.digests)
+
+    def _where(self, entry: Handler, error: BaseException) -> str:
+        """An author's files and lines are for the person only, who finds those of others' calls in `%host`."""
+        if entry.name not in self._table.own:
+            return ""
+        lines = loading.authors_lines(error)
+        if self.caller.is_person:
+            return lines
+        self._table.failures[entry.name] = redact(f"{'a Run' if self.caller.run_id else 'an agent'}:{lines}")
+        return ""
 
     async def _dispatch(self, call: _Call) -> None:
         """The last step before a handler starts."""

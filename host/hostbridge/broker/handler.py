@@ -1,9 +1,8 @@
 """Handlers: typed functions, each offered under a request type."""
 
-import importlib
+import contextlib
 import inspect
 import re
-import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -14,6 +13,7 @@ from hostbridge_protocol.errors import HostError, describe
 from hostbridge_protocol.schemas import parameters
 
 from ..config import ConfigError
+from . import loading
 from .caller import Audience
 from .signatures import Signature, TypedSignature
 
@@ -97,7 +97,7 @@ def handler(
 def handlers_in(source: object, reload: bool = False) -> Iterator[Handler]:
     """The handlers of a function, a module or an object; a str or Path names a module or a file."""
     if isinstance(source, str | Path):
-        source = _load(str(source), reload)
+        source = loading.load(str(source), reload)
     if isinstance(source, Handler):
         yield source
     elif entry := entry_of(source):
@@ -115,16 +115,24 @@ def handlers_in(source: object, reload: bool = False) -> Iterator[Handler]:
 def collect(sources: Iterable[object], *, check: bool = True, reload: bool = False) -> dict[str, Handler]:
     """With `check`, annotations that pydantic cannot use fail here and not at the first call."""
     table: dict[str, Handler] = {}
-    for source in sources:
-        for entry in handlers_in(source, reload):
-            if table.setdefault(entry.name, entry).function != entry.function:
-                raise ConfigError(f'two handlers are named "{entry.name}"')
+    sources = list(sources)
+    has_files = any(isinstance(source, str | Path) for source in sources)
+    with loading.edits_taken() if has_files else contextlib.nullcontext():
+        for entry in (entry for source in sources for entry in handlers_in(source, reload)):
+            if (first := table.setdefault(entry.name, entry)).function != entry.function:
+                raise ConfigError(f'two handlers are named "{entry.name}"{_place(first)}{_place(entry)}')
             try:
                 if check:
                     entry.describe()
             except Exception as error:
-                raise ConfigError(f'cannot use the annotations of "{entry.name}": {describe(error)}') from error
+                what = f'the annotations of "{entry.name}"{_place(entry)}'
+                raise ConfigError(f"cannot use {what}: {describe(error)}") from error
     return table
+
+
+def _place(entry: Handler) -> str:
+    code = getattr(inspect.unwrap(entry.function), "__code__", None)
+    return f" ({code.co_filename}, line {code.co_firstlineno})" if code else ""
 
 
 def entry_of(function: Any) -> Handler | None:
@@ -133,20 +141,3 @@ def entry_of(function: Any) -> Handler | None:
         return None
     # A bound method, or a decorator above @handler, is what must be called.
     return replace(entry, function=function, is_async=entry.is_async or inspect.iscoroutinefunction(function))
-
-
-def _load(name: str, reload: bool) -> types.ModuleType:
-    try:
-        if not name.endswith(".py"):
-            module = importlib.import_module(name)
-            return importlib.reload(module) if reload else module
-        # Compiled from the source each time: cached bytecode can miss an edit made within the second.
-        path = Path(name).absolute()
-        module = sys.modules[f"hostbridge_handlers:{path}"] = types.ModuleType(f"hostbridge_handlers:{path}")
-        module.__file__ = str(path)
-        if str(path.parent) not in sys.path:
-            sys.path.append(str(path.parent))
-        exec(compile(path.read_bytes(), path, "exec"), vars(module))
-    except Exception as error:
-        raise ConfigError(f"cannot load the handlers in {name}: {describe(error)}") from error
-    return module

@@ -15,6 +15,10 @@ class Table:
         self.built_in: Mapping[str, Handler] = {}
         self._tools: Mapping[str, Handler] = {}
         self.plan = Plan(own)
+        # By the start of a type: what an agent that has such handlers is told, and why the person finds none.
+        self.guidance: Mapping[str, str] = {}
+        self.absences: Mapping[str, str] = {}
+        self.failures: dict[str, str] = {}  # where each handler last raised for a caller who is not told that
 
     def update(
         self,
@@ -27,6 +31,8 @@ class Table:
         own, built_in = self.own if own is None else own, built_in or self.built_in
         for name in own.keys() & built_in.keys():
             raise ConfigError(f'"{name}" is a built-in type; give your handler another name')
+        if own is not self.own:
+            self.failures.clear()
         self.own, self.built_in = own, built_in
         if tools is not None:
             self._tools = {entry.name: entry for entry in tools}

@@ -84,12 +84,13 @@ def _without(text: str, secrets: Iterable[str], patterns: Iterable[re.Pattern[st
 
 @lru_cache(maxsize=1)
 def _in_environment(variables: tuple[tuple[str, str], ...]) -> frozenset[str]:
-    found = (secret for name, value in variables for secret in _in_variable(name.upper(), value.strip()))
+    found = (secret for name, value in variables for secret in in_variable(name.upper(), value.strip()))
     secrets = (secret for secret in found if len(secret) >= _SHORTEST and not _WORD.fullmatch(secret))
     return frozenset(spelling for secret in secrets for spelling in _spellings(secret))
 
 
-def _in_variable(name: str, value: str) -> Iterator[str]:
+def in_variable(name: str, value: str) -> Iterator[str]:
+    """The credentials in a value that has this name, in capitals."""
     for pattern in (*_IN_PLACE, _IN_CONNECTION_STRING):
         for match in pattern.finditer(value):
             if not _is_path(match[2]):
