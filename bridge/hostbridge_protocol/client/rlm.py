@@ -123,6 +123,31 @@ class Rlm(types.ModuleType):
             return answers.batch(results, return_exceptions)
         return results[0] if return_exceptions else raising(results[0])
 
+    async def evaluate(
+        self,
+        cases: Any,
+        variants: Mapping[str, Mapping[str, Any]] | None = None,
+        score: Callable[..., Any] | None = None,
+        repeats: int = 1,
+        *,
+        fresh: bool = False,
+        **options: Any,
+    ) -> Any:
+        """Give every case to every variant `repeats` times, all at once, and return the Report.
+
+        A case is a dict with `prompt`, and perhaps `context` and `expected`. A variant is a dict of `run`'s options,
+        over those given here. `score(answer, case)` gives a number or a bool, and higher is better; the default is
+        equality with `expected`. Run again after a Stop, it pays only for what is missing, unless `fresh`.
+        """
+        if "experiment.run" not in (await self.host_request("host.describe"))["types"]:
+            raise HostError("only a person's own cell can run an experiment; use rlm.map", "denied")
+        from ..experiments.design import Design
+        from .experiment import Experiment
+
+        self._last_upload = None
+        design = Design(cases, variants, score, repeats, options)
+        return await Experiment(self._client, design, self._child_of).run(self._context, fresh)
+
     async def resume(self, target: Any, **options: Any) -> Any:
         """Let a child (a Child, an id or a name) that failed or was cancelled go on, and return its Child.
 
@@ -145,6 +170,9 @@ class Rlm(types.ModuleType):
         """Cancel a child (a Child, an id or a name) with all below it, and free its name."""
         reply = await self.host_request("rlm.delete_subagent", {"target": target})
         return Child(self._client, reply["subagent"])
+
+    async def _child_of(self, facts: dict[str, Any], output_schema: Any) -> Any:
+        return Child(self._client, facts, output_schema)
 
     async def _results(self, replies: list[Any], output_schema: Any, send_back: SendBack) -> list[Any]:
         """Each item's value or error. What a pydantic model refuses goes back to be mended."""

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import os
+import re
 import shutil
 import stat
 from collections.abc import Mapping, Sequence
@@ -50,6 +51,12 @@ def keep(folder: Path | None, names: list[str], contents: list[memoryview]) -> l
     except OSError as error:
         raise HostError(f"cannot write files to {folder}: {error.strerror}", "store_failed") from None
     return list(copies)
+
+
+def name_of(copy: Path) -> str:
+    """The name that one of `keep`'s copies had."""
+    root = next(folder for folder in copy.parents if re.fullmatch(r"[0-9a-f]{12}(-\d+)?", folder.name))
+    return str(copy.relative_to(root))
 
 
 def _holds(path: Path, data: memoryview) -> bool:

@@ -133,6 +133,18 @@ class Agent:
         return self.state is State.FAILED and self.error is not None and is_of_a_call(self.error)
 
     @property
+    def has_failed_by_itself(self) -> bool:
+        """For a trial, that is a result."""
+        budget = self.spec.budget if self.spec else None
+        own = self.spent_its_budget and budget is not None and not budget.of_a_map
+        code = self.error.code if self.error and self.state is State.FAILED else None
+        return own or (code in DEAD_ENDS and code != "handler_error")
+
+    @property
+    def is_a_trial(self) -> bool:
+        return bool(self.spec and self.spec.trial)
+
+    @property
     def lineage(self) -> str:
         """Its id; for a copy, that of the agent which it first was."""
         return str(json.loads(self.kept.get("Lineage", "null")) or self.id)
@@ -230,6 +242,13 @@ class Agent:
     def note_claimed(self, child: "Agent") -> None:
         if self.unclaimed and child.spec:
             self.unclaimed.get(_task(child.spec), {}).pop(child, None)
+
+    def ancestry(self) -> Iterator["Agent"]:
+        """Itself, then each above it."""
+        agent: Agent | None = self
+        while agent:
+            yield agent
+            agent = agent.parent
 
     def subtree(self) -> Iterator["Agent"]:
         yield self

@@ -81,6 +81,15 @@ class Keeper:
             runner.unsaved = runner.holds_anything = True
             await runner.operate("give", self._timeout_s, handles=handles)
 
+    async def furnish(self, agent: Agent, runner: CellRunner) -> None:
+        """Put the files that it starts with into its working folder."""
+        if agent.spec and agent.spec.files:
+            handles = {name: reference.handle for name, reference in agent.spec.files.items()}
+            for handle in handles.values():
+                self._contexts.lend(agent.id, handle)
+            async with runner.reserved():
+                await runner.operate("write", self._timeout_s, handles=handles)
+
     async def get(self, agent: Agent, runner: CellRunner, name: str) -> Any:
         """A copy of one variable, as `contexts.sendable` makes it."""
         async with runner.reserved():
@@ -132,9 +141,16 @@ class Keeper:
         names = list(filter(set(restored.names).__contains__, saved.variables))
         return Loaded(names, lost | restored.lost | _as_files(restored.lost_files), last.after_cell)
 
-    async def files(self, agent: Agent) -> Any:
-        """A reply that `contexts.received` turns into a list of Paths. A last file names any that were left out."""
-        shelf = self._shelf(agent)
+    def has_files(self, session_id: str, agent_id: str) -> bool:
+        last = Shelf(session_folder(session_id), agent_id).last()
+        return bool(last and (last.contents.files or last.contents.left_out))
+
+    async def files(self, agent: Agent, of: tuple[str, str] | None = None) -> Any:
+        """A reply that `contexts.received` turns into a list of Paths. A last file names any that were left out.
+
+        They are its own, or those `of` a session and an agent there.
+        """
+        shelf = Shelf(session_folder(of[0]), of[1]) if of else self._shelf(agent)
         async with self._lock(agent):
             if (last := shelf.last()) is None or not (last.contents.files or last.contents.left_out):
                 return []

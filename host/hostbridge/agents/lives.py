@@ -144,7 +144,9 @@ class Lives:
                 belongings, variables.runner.count = Belongings(variables, transcript), transcript.cell_count
                 turns = Turns(agent, self._families, variables)
                 agent.conversation = conversation = await self._conversation(agent, runner, transcript, turns, letter)
-                if not is_new:
+                if is_new:
+                    await variables.furnish()
+                else:
                     await conversation.go_on(is_whole or bool(here), restarted)
                 if letter:
                     await variables.give(letter.variables)

@@ -223,7 +223,11 @@ class Tree:
                 step = "await session.resume({})"
             advice = f"can give it a new one: `{step}`"
             if budget.of_a_map:
-                owner, advice = "the whole map", "can run the map again, which pays only for what is missing: `{}`"
+                work = "experiment" if agent.is_a_trial else "map"
+                owner, advice = (
+                    f"the whole {work}",
+                    f"can run the {work} again, which pays only for what is missing: `{{}}`",
+                )
             self._purses[budget.id] = CallPurse(budget, owner, advice)
         return self._purses[budget.id]
 

@@ -51,6 +51,9 @@ class Variables:
             await self.close(None)
         return is_whole
 
+    async def furnish(self) -> None:
+        await self._keeper.furnish(self._agent, self.runner)
+
     async def give(self, variables: Mapping[str, ContextRef]) -> None:
         if variables:
             await self._keeper.give(self._agent, self.runner, variables)
@@ -70,7 +73,9 @@ class Variables:
         """Into a new runtime: the last save, and whatever the caller has sent that it lacks."""
         self._recovered = False
         await self._saving.close()
-        names, lost, after_cell = await self._keeper.load(self._agent, self.runner) or ([], {}, 0)
+        if (loaded := await self._keeper.load(self._agent, self.runner)) is None:
+            await self.furnish()
+        names, lost, after_cell = loaded or ([], {}, 0)
         lost, as_given = dict(lost), []
         self.write_off(after_cell, self.runner.count)
         for name, (reference, at_cell) in self._agent.load(Given).variables.items():

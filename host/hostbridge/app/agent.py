@@ -7,7 +7,7 @@ from typing import Any
 
 from hostbridge_protocol import contexts, values
 from hostbridge_protocol.client.child import Child
-from hostbridge_protocol.client.requests import Client, Pending, deliver
+from hostbridge_protocol.client.requests import Client, OnEvent, Pending, deliver
 from hostbridge_protocol.envelopes import Envelope
 
 from ..agents.agent import Agent
@@ -18,8 +18,9 @@ from ..store.store import Store
 
 
 class _Transport:
-    def __init__(self, broker: Broker) -> None:
+    def __init__(self, broker: Broker, on_event: OnEvent | None) -> None:
         self._broker = broker
+        self._on_event = on_event
         self._ids = itertools.count()
 
     def cell(self) -> None:
@@ -39,15 +40,17 @@ class _Transport:
         raise RuntimeError("a blocking request would stop the loop that has to serve it")
 
     def show(self, pending: Pending, event: Envelope) -> None:
-        """There is no cell to show it under."""
+        if self._on_event:
+            self._on_event(event)
 
     def interrupted(self) -> bool:
         return False
 
 
-class _Client(Client):
-    def __init__(self, broker: Broker, stored: Contexts) -> None:
-        super().__init__(_Transport(broker))
+class SessionClient(Client):
+    def __init__(self, person: Broker, stored: Contexts, on_event: OnEvent | None = None) -> None:
+        # A broker of its own, since a restart of the person's kernel cancels all that is on theirs.
+        super().__init__(_Transport(person.delegate(person.caller, ["*"]), on_event))
         self._stored = stored
 
     async def host_request(self, type: str, payload: dict[str, Any] | None = None, *rest: Any, **more: Any) -> Any:
@@ -63,10 +66,7 @@ class SessionChild(Child):
         self._facts = partial(facts, agent, store, None)
         self._agent = agent
         self._files: list[Path] = []
-        # A broker of its own, since a restart of the person's kernel cancels all that is on theirs.
-        super().__init__(
-            _Client(person.delegate(person.caller, ["*"]), stored), self._facts().model_dump(), output_schema
-        )
+        super().__init__(SessionClient(person, stored), self._facts().model_dump(), output_schema)
 
     @property
     def files(self) -> list[Path]:
@@ -75,9 +75,12 @@ class SessionChild(Child):
     async def send(self, prompt: str, **options: Any) -> Any:
         answer = await super().send(prompt, **options)
         if self._agent.new_files:  # else there is no need to wait for its save
-            request = self._client.host_request
-            self._files = await contexts.received(request, await request("rlm.files", {"target": self}))
+            await self.fetch_files()
         return answer
+
+    async def fetch_files(self) -> None:
+        request = self._client.host_request
+        self._files = await contexts.received(request, await request("rlm.files", {"target": self}))
 
     def _look(self, request: str) -> Any:
         return self._facts().model_dump()

@@ -31,6 +31,7 @@ from ..handlers.chat import Chat
 from ..handlers.compaction import Compaction
 from ..handlers.conversations import Conversations
 from ..handlers.describe import describe
+from ..handlers.experiments import Experiments
 from ..handlers.goals import Goals
 from ..handlers.messages import Messages
 from ..handlers.models import Models
@@ -217,7 +218,10 @@ class Host:
         """Their order is the order of their hooks."""
         config, agents, features = self.config, self.tree.agents, self.config.features
         yield (kept := KeptWork(agents, Batches(self.store), self.folder))
-        yield Agents(self.tree, self.admission, self.store, self.events, kept, self._tools_digest)
+        yield (maps := Agents(self.tree, self.admission, self.store, self.events, kept, self._tools_digest))
+        yield Experiments(
+            self.tree, self.admission, self.store, self.events, self.keeper, prompts, kept, maps, of_agent
+        )
         yield self.conversations
         yield Chat(self.tree, self.admission, self.briefings, self.store, self.conversations, self.here)
         yield CellEnds(agents, CellViews(agents, self.events, self.stalls).draw_last)

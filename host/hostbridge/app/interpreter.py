@@ -24,8 +24,9 @@ from ..records.cells import Cell
 from ..records.usage import Usage
 from ..util import home, threads
 from ..util.door import Door
+from ..util.files import file_name
 from ..util.tasks import Tasks
-from .interpreting import Files, Interpreting, file_name
+from .interpreting import Files, Interpreting
 
 T = TypeVar("T")
 # Calls a function of the user's in the place that they would expect. It is told whether that is async.

@@ -5,7 +5,7 @@ import contextlib
 import os
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from functools import partial
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from hostbridge_protocol.data import folders
@@ -18,6 +18,7 @@ from ..config import MB, ConfigError
 from ..config.sources import Loaded
 from ..processes import confinement
 from ..records.agents import AgentSpec
+from ..util.files import file_name
 from ..util.threads import in_thread
 from . import shared_kernels
 from .host import Host
@@ -107,13 +108,6 @@ class Interpreting:
         return [
             name for name in table.plan.handlers if granted(name, [*_ITS_OWN, *self._grants]) and name[:4] != "rlm."
         ]
-
-
-def file_name(name: object) -> str:
-    path = PurePosixPath(str(name))
-    if path.is_absolute() or not path.parts or ".." in path.parts:
-        raise ValueError(f"{name!r} is no name inside the working folder; write one such as 'data/sales.csv'")
-    return str(path)
 
 
 def _listed(files: Files, limit_mb: float) -> dict[str, Path | bytes]:

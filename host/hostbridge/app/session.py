@@ -3,13 +3,14 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from hostbridge_protocol import answers, contexts
 from hostbridge_protocol.client.child import Child
+from hostbridge_protocol.client.rlm import Rlm
 from hostbridge_protocol.errors import HostError
 
 from ..agents.admission import Changes, ChildOptions
@@ -25,9 +26,12 @@ from ..runtimes.runtime import Runtime, RuntimeSpec
 from ..store.database import Database
 from ..store.history import History
 from ..util.threads import in_thread
-from .agent import SessionChild
+from .agent import SessionChild, SessionClient
 from .host import Host, Resumed
 from .sandbox import Sandbox
+
+if TYPE_CHECKING:
+    from hostbridge_protocol.experiments.report import Report
 
 _NOT_OPEN = "use the Session inside `async with Session(...) as session:`"
 
@@ -184,6 +188,29 @@ class Session:
         checked, host = await self._options(context, output_schema, options, "agent()"), self._host
         root = await host.conversations.open(checked, None, None)
         return SessionChild(root, host.broker, host.store, host.contexts, output_schema)
+
+    async def llm(self, prompt: str | Iterable[str], **options: Any) -> Any:
+        """A plain model call, or a list of them, as `rlm.llm` makes."""
+        self._check_open()
+        return await Rlm(SessionClient(self._host.broker, self._host.contexts)).llm(prompt, **options)
+
+    async def evaluate(
+        self,
+        cases: Any,
+        variants: Mapping[str, Mapping[str, Any]] | None = None,
+        score: Callable[..., Any] | None = None,
+        repeats: int = 1,
+        *,
+        fresh: bool = False,
+        **options: Any,
+    ) -> "Report":
+        """Run an experiment as `rlm.evaluate` does, and return its Report. A terminal shows its progress."""
+        from hostbridge_protocol.experiments.design import Design
+
+        from .experiment import evaluate
+
+        self._check_open()
+        return await evaluate(self._host, Design(cases, variants, score, repeats, options), fresh)
 
     async def resume(self, prompt: str | None = None, **options: Any) -> Any:
         """Let the last root agent go on from where it stopped, or with a new `prompt`, and return its answer.

@@ -107,13 +107,11 @@ class Agents(Family):
                 common = common.model_copy(update={"budget": common.budget.model_copy(update={"of_a_map": True})})
             tree.check_room(parent, [None] * len(items))
             specs = [await self._admission.with_context(common, item, offered, parent) for item in items]
-            request = partial(self._request, common, specs, options.name)
+            request = partial(self.sameness, common, specs, options.name)
             batch = await exits.enter_async_context(self._kept.keeping(ctx, replies, request, fresh, checked))
             kept = batch.answers if batch else {}
             missing = {at: spec for at, spec in enumerate(specs) if at not in kept}
-            children = await self._children_of(
-                batch, parent, missing, tree.item_names(parent, options.name, len(items))
-            )
+            children = await self.children_of(batch, parent, missing, tree.item_names(parent, options.name, len(items)))
             for at, answer in kept.items():
                 if found := marker(answer):
                     self._admission.contexts.lend(parent.id, found.handle, as_reply=True)
@@ -172,7 +170,7 @@ class Agents(Family):
         row = child.row()._replace(usage=child.tree_usage)
         return await self._store.read(lambda history: history.view(row, _CELLS_SHOWN))
 
-    def _request(self, common: AgentSpec, specs: list[AgentSpec], name: str | None) -> list[Any]:
+    def sameness(self, common: AgentSpec, specs: list[AgentSpec], name: str | None) -> list[Any]:
         """All that makes a map the same map."""
         catalog, contexts = self._admission.catalog, [spec.context and spec.context.handle for spec in specs]
         models = [catalog.identity(model) for model in (common.model, catalog.for_callee(None, common))]
@@ -187,7 +185,7 @@ class Agents(Family):
                 await self._admission.with_context(spec, options, offered, parent), parent, options.name
             )
 
-    async def _children_of(
+    async def children_of(
         self, batch: Batch | None, parent: Agent, specs: Mapping[int, AgentSpec], names: Sequence[str]
     ) -> dict[int, Agent]:
         """A child of an earlier run that was stopped goes on from its last step, here or as a copy."""

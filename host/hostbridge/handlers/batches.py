@@ -19,9 +19,18 @@ from ..store.batches import Batch, Batches
 class KeptWork(Family):
     def __init__(self, agents: Mapping[str, Agent], batches: Batches, folder: str) -> None:
         super().__init__(agents)
-        self._batches = batches
+        self.batches = batches
         self._folder = folder
         self._unsettled: dict[str, tuple[Batch, bool]] = {}  # and whether the host found every item good
+
+    async def open(self, ctx: Context, request: Iterable[Any], fresh: bool) -> Batch:
+        """Whoever opens a batch ends it."""
+        agent, digest = self.caller(ctx), hashlib.sha256()
+        # A person's work is known by its folder, and so is an interpreter's. An agent's is its own.
+        for part in (self._folder if ctx.caller.is_person or agent.answering else agent.lineage, *request):
+            data = part if isinstance(part, bytes) else json.dumps(part, sort_keys=True).encode()
+            digest.update(b"%d " % len(data) + data)
+        return await self.batches.open(digest.hexdigest(), fresh)
 
     @contextlib.asynccontextmanager
     async def keeping(
@@ -31,12 +40,7 @@ class KeptWork(Family):
         if ctx.run_id or len(replies) < 2:
             yield None
             return
-        agent, digest = self.caller(ctx), hashlib.sha256()
-        # A person's work is known by its folder, and so is an interpreter's. An agent's is its own.
-        for part in (self._folder if ctx.caller.is_person or agent.answering else agent.lineage, *request()):
-            data = part if isinstance(part, bytes) else json.dumps(part, sort_keys=True).encode()
-            digest.update(b"%d " % len(data) + data)
-        batch, complete = await self._batches.open(digest.hexdigest(), fresh), False
+        batch, complete = await self.open(ctx, request(), fresh), False
         try:
             if batch.answers or batch.agents:
                 kept = (
@@ -50,7 +54,7 @@ class KeptWork(Family):
                 self._unsettled[batch.id], complete = (batch, complete), False
                 replies[0] = {**replies[0], "batch": batch.id}
         finally:
-            self._batches.end(batch.id, complete)
+            self.batches.end(batch.id, complete)
 
     @handler("rlm.settle", effect="pure", audience="cells")
     async def settle(self, batch: str, rejected: list[int], mended: dict[str, Any]) -> None:
@@ -61,5 +65,5 @@ class KeptWork(Family):
         for position, answer in mended.items():
             found.answered(int(position), answer)
         for refused in rejected:
-            self._batches.reject(batch, refused)
-        self._batches.end(batch, complete and not rejected)
+            self.batches.reject(batch, refused)
+        self.batches.end(batch, complete and not rejected)

@@ -162,7 +162,8 @@ def _relatives(agent: Agent) -> list[tuple[Role, Agent]]:
     relatives: list[tuple[Role, Agent]] = [("child", child) for child in agent.children.values()]
     if agent.parent is None:
         return relatives
-    siblings = (other for other in agent.parent.children.values() if other is not agent)
+    others = () if agent.is_a_trial else agent.parent.children.values()
+    siblings = (other for other in others if other is not agent and not other.is_a_trial)
     return [("parent", agent.parent), *(("sibling", other) for other in siblings), *relatives]
 
 

@@ -51,7 +51,7 @@ class Observation(Family):
     @handler("agent_observe.list", effect="pure")
     async def list_all(self, ctx: Context) -> Listing:
         """The first thousand agents of the caller's tree, parents before their children."""
-        agents = list(self.caller(ctx).root.subtree())
+        agents = list(_top(self.caller(ctx)).subtree())
         return Listing(agents=[_observe(agent, 200) for agent in agents[:_MOST_LISTED]], total=len(agents))
 
     @handler("agent_observe.get", effect="pure")
@@ -87,13 +87,18 @@ class Observation(Family):
     def _find(self, ctx: Context, target: str) -> Agent:
         caller = self.caller(ctx)
         if known := caller.named.get(target) or self.agents.get(target):
-            found = [known] if known.root is caller.root else []
+            found = [known] if _top(caller) in known.ancestry() else []
         else:
-            found = [agent for agent in caller.root.subtree() if agent.name == target]
+            found = [agent for agent in _top(caller).subtree() if agent.name == target]
         if len(found) != 1:
             problem = "several agents are named" if found else "this tree has no agent"
             raise HostError(f"{problem} {target!r}; agent_observe.list gives their ids", "not_found")
         return found[0]
+
+
+def _top(agent: Agent) -> Agent:
+    """A trial of an experiment must not see how the others fare."""
+    return next((above for above in agent.ancestry() if above.is_a_trial), agent.root)
 
 
 def _may_see(ctx: Context, agent: Agent) -> bool:

@@ -24,8 +24,8 @@ class Catalog:
     def __init__(self, config: Config, given: Model | None, hint: str) -> None:
         self.default = given.name if given else config.model
         self.names = list(dict.fromkeys(filter(None, [self.default, *config.models.named, *config.models.allowed])))
-        if (sub_model := config.agents.sub_model) and len(self._matches(sub_model)) != 1:
-            self.names.append(sub_model)
+        if config.agents.sub_model:
+            self.allow(config.agents.sub_model)
         self._settings: dict[str, NamedModel] = {}
         self._visions: dict[str, Vision] = {}
         self._config = config
@@ -52,6 +52,10 @@ class Catalog:
                 f"the model {wanted!r} is not allowed; use {choices}, or add it to models.allowed", "denied"
             )
         return matches[0]
+
+    def allow(self, name: str) -> None:
+        if len(self._matches(name)) != 1:
+            self.names.append(name)
 
     def problems(self) -> list[str]:
         """What is wrong with the models' settings, as far as shows with no client."""

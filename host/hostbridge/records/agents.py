@@ -78,6 +78,8 @@ class AgentSpec(BaseModel):
     max_turns: Option[int] = None
     max_depth: Option[int] = None  # the levels of agents that it may have below it
     budget: Option[GivenBudget] = None
+    trial: Option[bool] = None  # it is one of an experiment's
+    files: Option[dict[str, ContextRef]] = None  # that its working folder starts with
 
     def identity(self) -> dict[str, Any]:
         """All that makes a task the same task. A budget decides only how far it gets."""

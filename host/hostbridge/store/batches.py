@@ -22,7 +22,7 @@ class Batch:
         self._batches = batches
 
     def answered(self, position: int, answer: Any) -> None:
-        self._batches.put(self.id, position, None, answers.pack(answer))
+        self._batches.answered(self.id, position, answer)
 
     def assigned(self, position: int, agent_id: str) -> None:
         """Its answer counts whenever that agent completes, even under a later host."""
@@ -46,6 +46,9 @@ class Batches:
     def put(self, batch_id: str, position: int, agent_id: str | None, answer: bytes | None) -> None:
         sql = "INSERT OR REPLACE INTO batch_items VALUES (?, ?, ?, ?)"
         self._store.write((sql, (batch_id, position, agent_id, answer)))
+
+    def answered(self, batch_id: str, position: int, answer: Any) -> None:
+        self.put(batch_id, position, None, answers.pack(answer))
 
     def reject(self, batch_id: str, position: int) -> None:
         self._store.write(("DELETE FROM batch_items WHERE batch_id = ? AND position = ?", (batch_id, position)))

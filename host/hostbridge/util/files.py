@@ -6,7 +6,7 @@ import os
 import stat
 import tempfile
 from collections.abc import Callable, Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import IO
 
 MAX_FOLDER_DEPTH = 64
@@ -142,3 +142,10 @@ def staged(folder: Path, sync: bool = True) -> Iterator[tuple[IO[bytes], Callabl
                 os.fsync(place)
 
         yield file, publish
+
+
+def file_name(name: object) -> str:
+    path = PurePosixPath(str(name))
+    if path.is_absolute() or not path.parts or ".." in path.parts:
+        raise ValueError(f"{name!r} is no name inside the working folder; write one such as 'data/sales.csv'")
+    return str(path)

@@ -1,0 +1,1 @@
+"""The caller's side of `rlm.evaluate`: cases, scores, their intervals, and the report."""
