@@ -7,6 +7,7 @@ from hostbridge_protocol.platforms import require_posix
 
 if TYPE_CHECKING:
     from hostbridge_protocol.errors import HostError as HostError
+    from hostbridge_protocol.experiments.report import Report as Report
     from hostbridge_protocol.runs import Receipt as Receipt
     from hostbridge_protocol.runs import RunResponse as RunResponse
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from .broker.handler import handler as handler
     from .broker.port import Port as Port
     from .config import ConfigError as ConfigError
+    from .experiments.long_context import long_context_cases as long_context_cases
     from .models.base import Model as Model
     from .models.base import ModelError as ModelError
     from .records.cells import Cell as Cell
@@ -46,10 +48,12 @@ _HOMES = {
     "HostError": "hostbridge_protocol.errors",
     "Interpreter": ".app.interpreter",
     "Receipt": "hostbridge_protocol.runs",
+    "Report": "hostbridge_protocol.experiments.report",
     "RunResponse": "hostbridge_protocol.runs",
     "Sandbox": ".app.sandbox",
     "Session": ".app.session",
     "handler": ".broker.handler",
+    "long_context_cases": ".experiments.long_context",
     # For extensions.
     "Backend": ".sandbox.backend",
     "Family": ".agents.family",

@@ -8,6 +8,8 @@ import click
 _COMMANDS = {
     "run": "notebooks",
     "ask": "asking",
+    "eval": "experiments",
+    "measure": "experiments",
     "sandbox": "sandbox",
     "mcp": "mcp",
     "capsule": "sandbox",

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import json
 import shlex
-import signal
 import sys
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from pathlib import Path
@@ -16,7 +15,7 @@ from rich.live import Live
 from rich.text import Text
 
 from hostbridge_protocol import contexts
-from hostbridge_protocol.views.markup import count, usage_text
+from hostbridge_protocol.views.markup import count
 from hostbridge_protocol.views.tree import tree_text
 
 from ..app.session import Session
@@ -25,6 +24,7 @@ from ..records.usage import Usage
 from ..reports import answers
 from ..reports.live import View
 from .common import FILE, PATH, brief_errors, config_options, echo, put
+from .driving import driven
 from .terminal import TerminalApprover
 
 _REDRAW_S = 0.2
@@ -75,33 +75,21 @@ def drive(work: Callable[[Session], Awaitable[Any]], **keywords: Any) -> None:
     """Open a session, show its tree while `work` runs, and print the answer."""
     approver = TerminalApprover.if_interactive()
 
-    async def run() -> Any:
-        task = asyncio.current_task()
-        assert task is not None
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
-        session = Session(approver=approver, kernel=False, **keywords)
-        try:
-            async with session:
-                with _live_tree(session, approver):
-                    return await work(session)
-        finally:
-            if session.usage.calls or session.usage.replayed_calls:
-                click.secho(f"Session {session.id} · {usage_text(session.usage.to_dict())}", dim=True, err=True)
-            for root in session.roots[-1:]:
-                if root.error and root.error.code in ("cancelled", "budget_exceeded"):
-                    command = _resume_command(session.id, keywords.get("config"), str(root.error))
-                    click.secho(f"What was paid for is kept. To go on: {command}", err=True)
-                elif spent := [str(agent.error) for agent in root.subtree() if agent.is_out_of_budget]:
-                    command = _resume_command(session.id, keywords.get("config"), spent[-1])
-                    why = f"{count(len(spent), 'sub-agent')} ran out of budget, so the answer may be incomplete"
-                    click.secho(f'{why}. What was paid for is kept. To go on: {command} "Go on."', err=True)
+    async def watched(session: Session) -> Any:
+        with _live_tree(session, approver):
+            return await work(session)
 
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            answer = asyncio.run(run())
-    except asyncio.CancelledError:
-        raise click.Abort from None
-    echo(answers.as_text(answer))
+    def advise(session: Session) -> None:
+        for root in session.roots[-1:]:
+            if root.error and root.error.code in ("cancelled", "budget_exceeded"):
+                command = _resume_command(session.id, keywords.get("config"), str(root.error))
+                click.secho(f"What was paid for is kept. To go on: {command}", err=True)
+            elif spent := [str(agent.error) for agent in root.subtree() if agent.is_out_of_budget]:
+                command = _resume_command(session.id, keywords.get("config"), spent[-1])
+                why = f"{count(len(spent), 'sub-agent')} ran out of budget, so the answer may be incomplete"
+                click.secho(f'{why}. What was paid for is kept. To go on: {command} "Go on."', err=True)
+
+    echo(answers.as_text(driven(watched, advise, approver=approver, **keywords)))
 
 
 def _resume_command(session_id: str, config: Path | None, error: str) -> str:
