@@ -5,10 +5,12 @@ import pytest
 from hostbridge import HostError, Session
 from hostbridge.config import Config, ConfigError, sources
 from hostbridge.models.catalog import Catalog
+from hostbridge.records.agents import AgentSpec
 from hostbridge_protocol import attachments
 from support import cli, value
 
 SONNET = "anthropic:claude-sonnet-4-6"
+CALLER = AgentSpec(prompt="Go.", model=SONNET, runtime="kernel")
 CHEAP = {"model": "openai-chat:tiny", "base_url": "http://127.0.0.1:1/v1"}
 
 
@@ -33,13 +35,13 @@ async def test_a_model_that_cannot_work_is_a_problem_and_its_use_says_the_same(s
     catalog = Catalog(config, None, "")
     (problem,) = catalog.problems()
     assert words in problem
-    assert await error_of(catalog, catalog.for_callee(None, SONNET)) == problem
+    assert await error_of(catalog, catalog.for_callee(None, CALLER)) == problem
 
 
 def test_a_sub_model_may_leave_out_the_provider_of_an_allowed_one():
     config = Config(model=SONNET, agents={"sub_model": "gpt-4o"}, models={"allowed": ["openai:gpt-4o"]})
     catalog = Catalog(config, None, "")
-    assert (catalog.problems(), catalog.for_callee(None, SONNET)) == ([], "openai:gpt-4o")
+    assert (catalog.problems(), catalog.for_callee(None, CALLER)) == ([], "openai:gpt-4o")
 
 
 @pytest.mark.slow
