@@ -81,6 +81,7 @@ async def test_it_opens_on_the_totals_and_the_failures_by_cause(page):
     await expect(page.locator(".tile").first).to_have_text("6 agents")
     await expect(page.locator(".tile.bad")).to_have_text("2 failed")
     await expect(page.locator(".cause b")).to_have_text(["2 failed agents", "1 unanswered prompt", "1 failed cell"])
+    await expect(page.get_by_role("listitem").nth(1)).to_contain_text("apple")
     await expect(page.locator(".cause .example").nth(1)).to_have_text("item-2 broken 22")
     await page.locator(".cause .example").nth(2).click()
     await expect(page.locator(".wanted pre")).to_have_text(["Line 140.", "refused: the content filter stopped it"])

@@ -92,7 +92,7 @@ def export_session(session_id: str, output: Path | None, html: bool, cells: bool
         if html:
             echo(str(page.write(history, session_id, output or Path(f"{session_id}.html"), None, **how)))
             return
-        done = export.write(record.Record(history, session_id, **how), folder := output or Path(session_id))
+        done = export.write(record.Record(history, session_id, None, **how), folder := output or Path(session_id))
     for warning in done.warnings:
         echo(f"Warning: {warning}.", err=True)
     if done.notebooks:

@@ -208,6 +208,9 @@ class Events:
     def listen(self, kind: type[E], listener: Callable[[E], object]) -> None:
         self._listeners.setdefault(kind, []).append(listener)
 
+    def forget(self, kind: type[E], listener: Callable[[E], object]) -> None:
+        self._listeners[kind].remove(listener)
+
     def publish(self, event: Event) -> None:
         for listener in self._listeners.get(type(event), ()):
             listener(event)

@@ -205,7 +205,10 @@ class CellViews:
         cell.pace.send(show, "tree", view.snapshot() | state, always)
 
     def _answered(self, wait: Wait, calls: int) -> int:
-        return wait.kept + calls + sum(self._agents[agent_id].status == "completed" for agent_id in wait.agent_ids)
+        """What another run would not pay for. A trial's own failure is a result."""
+        agents = (self._agents[agent_id] for agent_id in wait.agent_ids)
+        ended = (one.status == "completed" or (one.is_a_trial and one.has_failed_by_itself) for one in agents)
+        return wait.kept + calls + sum(ended)
 
     def _is_brief(self, cell: _Cell) -> bool:
         """One plain call is not worth a display, unless it takes long."""

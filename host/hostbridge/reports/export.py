@@ -36,7 +36,7 @@ def write(record: Record, folder: Path) -> Export:
         if path.exists():
             raise FileExistsError(f"{path} exists, and may hold your edits; choose another folder with --output")
     done, data, handles = Export([], []), folder / _DATA, set()
-    skills, skill_folders = Skills(locks.session_folder(record.session.id), os.curdir), set()
+    skills, skill_folders = Skills(locks.session_folder(record.session_id), os.curdir), set()
     for agent in record.agents:
         notebook = Notebook(record, agent, "../" * places[agent.id].count("/") + _DATA, skills)
         if text := notebook.text():
@@ -75,7 +75,7 @@ def _copy_value(record: Record, handle: str, folder: Path) -> Iterator[str]:
     if handle.startswith("dataframe-") or not contexts.HANDLE.fullmatch(handle):
         yield f"{handle} is a pickle from version 0.1, which no notebook reads; it is left out"
         return
-    own = locks.session_folder(record.session.id)
+    own = locks.session_folder(record.session_id)
     # A conversation that was taken over from another session has left its earlier values there.
     source = own / "contexts" / handle
     if not source.exists() and not (source := next(own.parent.glob(f"*/contexts/{handle}"), source)).exists():

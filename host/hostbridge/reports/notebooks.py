@@ -76,7 +76,7 @@ class Notebook:
         """None for a person who has done nothing that is to be shown."""
         if not (cells := [*self._opening(), *self._story(), *self._ending()]):
             return None
-        about = {"session_id": self._record.session.id, "agent_id": self._agent.id}
+        about = {"session_id": self._record.session_id, "agent_id": self._agent.id}
         document = {
             "cells": [{**cell, "id": f"cell-{number}"} for number, cell in enumerate(cells)],
             "metadata": {"kernelspec": KERNELSPEC, "hostbridge": about},
@@ -94,6 +94,8 @@ class Notebook:
         systems = dict.fromkeys(call["prompt"]["system"] for call in self._calls if is_step(call))
         folded = [_folded("Settings and hashes", _fenced(chosen))]
         folded += [_folded("System prompt", _fenced(system)) for system in systems]
+        if origin := facts["task"].get("cell_source"):
+            folded.append(_folded("The cell that started it", _fenced(origin)))
         yield _markdown(_fenced(about), _WARNING, *folded)
         yield _code(self._beginning)
 

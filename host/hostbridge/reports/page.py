@@ -5,8 +5,9 @@ import collections
 import hashlib
 import html
 import json
+import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ from .record import Data, Record, is_step, settings, setup
 _VIEWER = Path(__file__).with_name("viewer")
 _TEXT_CHARS = 400_000
 _ALL_CHARS, _TEXT_CHARS_AFTERWARDS = 100_000_000, 2000  # a browser holds a few times that
-_LINE_CHARS = 200
+_LINE_CHARS, _SHARED_CHARS = 200, 30
 _PAGE = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; base-uri 'none'; form-action 'none'; \
@@ -44,7 +45,7 @@ def write(
     history: History, session_id: str, path: Path | None = None, agent_id: str | None = None, **how: bool
 ) -> Path:
     """By default into the session's own folder. It opens on `agent_id`. `how` is for the `Record`."""
-    record = Record(history, session_id, **{"own_cells": False} | how)
+    record = Record(history, session_id, None, **{"own_cells": False} | how)
     if path is None:
         path = paths.private_folder(*locks.session_folder(session_id).relative_to(paths.home()).parts) / "page.html"
     style = (_VIEWER / "page.css").read_text("utf-8")
@@ -68,11 +69,9 @@ class _Data:
         self._texts: list[str] = []
         self._room = _ALL_CHARS
         self._cut = 0
-        self._is_live = locks.is_live(record.session.id)
+        self._is_live = locks.is_live(record.session_id)
         self._requests = troubles.of_requests(record)
-        specs = [(agent.parent_id, agent.spec) for agent in record.agents if agent.spec]
-        self._contexts = collections.Counter((parent, spec.context and spec.context.handle) for parent, spec in specs)
-        self._prompts = collections.Counter((parent, spec.prompt) for parent, spec in specs)
+        self._items = {key: item for some in record.children.values() for key, item in _items(some, record.redact)}
 
     def whole(self) -> Data:
         record, session = self._record, self._record.summary()
@@ -107,29 +106,18 @@ class _Data:
             "model": task.get("model"),
             "usage": usage_text(facts["usage"]),
             "tokens": agent.usage.tokens,
-            "item": self._item(agent, task),
+            "item": self._items.get(agent.id, ""),
             "gist": one_line(outcome, _LINE_CHARS),
             "prompt": self._text(task.get("prompt", "")),
             "context": context and {key: self._text(context.get(key, "")) for key in ("description", "preview")},
             "outcome": self._text(outcome),
+            "origin": self._text(task.get("cell_source") or ""),
             "system": self._text(own[-1]["prompt"]["system"] if own else ""),
             "setup": self._text(_indented(setup(facts, calls)) if task else ""),
             "messages": messages,
             "steps": steps,
             "troubles": [*troubles.of_agent(facts, calls, self._is_live), *self._requests.get(agent.id, ())],
         }
-
-    def _item(self, agent: AgentRow, task: Data) -> str:
-        """What tells it from its siblings: its context, unless they share that and differ in their prompts."""
-        if agent.spec is None:
-            return ""
-        context, parent = task.get("context"), agent.parent_id
-        if context and self._contexts[parent, context["handle"]] <= self._prompts[parent, agent.spec.prompt]:
-            if self._prompts[parent, agent.spec.prompt] > 1:
-                return one_line(context.get("preview") or context["description"], _LINE_CHARS)
-            about = one_line(context.get("preview") or context["description"], _LINE_CHARS // 2)
-            return f"{one_line(task['prompt'], _LINE_CHARS // 3)} · {about}"
-        return one_line(task["prompt"], _LINE_CHARS)
 
     def _message(self, data: Data) -> Data:
         """Its parts stay apart, so that what the items of a batch share is kept once."""
@@ -196,6 +184,22 @@ class _Data:
             self._texts.append(text if is_image else plain(clip(text, limit)))
             self._room -= len(self._texts[-1])
         return self._positions[key]
+
+
+def _items(siblings: list[AgentRow], redact: Callable[[str], str]) -> Iterator[tuple[str, str]]:
+    """For each, what tells it from the others: its context, its prompt from where those differ, or both."""
+    specs = {agent.id: agent.spec for agent in siblings if agent.spec}
+    contexts = collections.Counter(spec.context and spec.context.handle for spec in specs.values())
+    prompts = collections.Counter(spec.prompt for spec in specs.values())
+    shown = {prompt: redact(prompt) for prompt in prompts}
+    shared = os.path.commonprefix(list(shown.values())) if len(shown) > 1 else ""  # noqa: RUF071
+    start = max(shared.rfind(" "), shared.rfind("\n")) + 1 if len(shared) > _SHARED_CHARS else 0
+    for agent_id, spec in specs.items():
+        item = "…" * bool(start) + one_line(shown[spec.prompt][start:], _LINE_CHARS)
+        if spec.context and contexts[spec.context.handle] <= prompts[spec.prompt]:
+            about = redact(spec.context.preview or spec.context.description)
+            item = about if prompts[spec.prompt] > 1 else f"{one_line(item, _LINE_CHARS // 3)} · {about}"
+        yield agent_id, one_line(item, _LINE_CHARS)
 
 
 def _indented(data: Any) -> str:

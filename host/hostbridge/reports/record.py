@@ -1,6 +1,7 @@
 """A recorded session as plain data. Its JSON is written piece by piece, so that its size does not matter."""
 
 import collections
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -21,22 +22,34 @@ _NO_SETTINGS = {*NO_OPTIONS, "system", "messages", "message_count"}
 class Record:
     """All that leaves the store for a reader goes through this, which decides what that reader may see."""
 
-    def __init__(self, history: History, session_id: str, *, own_cells: bool = True, redacted: bool = True) -> None:
-        """Without `own_cells`, the person's cells are left out. `redacted` is as for an error."""
+    def __init__(
+        self,
+        history: History,
+        session_id: str,
+        top: str | None = None,
+        *,
+        own_cells: bool = True,
+        redacted: bool = True,
+    ) -> None:
+        """With `top`, only of that agent and those below it. Without `own_cells`, the person's cells are left out."""
         self.history = history
-        self.session = history.session(session_id)
-        self.agents = history.agents(session_id)
+        self.session_id = session_id
+        self.agents = history.agents(session_id, top)
         self.own_cells = own_cells
         self.children: dict[str | None, list[AgentRow]] = collections.defaultdict(list)
         for agent in self.agents:
             self.children[agent.parent_id].append(agent)
         self._people = {agent.id for agent in self.agents if agent.spec is None}
         self.is_redacted = redacted
-        self.redact: Callable[[str], str] = _redactor([self.session]) if redacted else str
+        self.redact: Callable[[str], str] = _redactor([history.settings(session_id)]) if redacted else str
+
+    @functools.cached_property
+    def session(self) -> SessionRow:
+        return self.history.session(self.session_id)
 
     def pieces(self) -> Iterator[str]:
         """Joined, these are one JSON object."""
-        history, session_id = self.history, self.session.id
+        history, session_id = self.history, self.session_id
         lists: dict[str, Iterator[Data]] = {
             "agents": map(self.agent, self.agents),
             "receipts": map(_receipt, history.receipts(session_id)),
@@ -61,7 +74,7 @@ class Record:
         """
         history = self.history
         if decodes:
-            answer, found = answers.stored(history, self.session.id, agent.id)
+            answer, found = answers.stored(history, self.session_id, agent.id)
         elif found := contexts.marker(answer := history.answer(agent.id)):
             answer = found.description
         task = agent.spec and agent.spec.model_dump(exclude_unset=True)
@@ -87,7 +100,7 @@ class Record:
         return data if apart else data | {"messages": [Message.from_dict(one).to_dict() for one in data["messages"]]}
 
     def model_calls(self, agent_id: str | None = None) -> Iterator[Data]:
-        for row in self.history.model_calls(self.session.id, agent_id):
+        for row in self.history.model_calls(self.session_id, agent_id):
             call = self.clean(_model_call(row))
             for message in call.get("prompt", {}).get("messages", ()):
                 message.setdefault("text", "".join(part for part in message.get("parts", ()) if isinstance(part, str)))
@@ -95,7 +108,7 @@ class Record:
 
     def outcome(self, agent: AgentRow) -> str:
         """Its answer or its error, as text."""
-        return self.redact(answers.view(self.history, self.session.id, agent, 0)["outcome"])
+        return self.redact(answers.view(self.history, self.session_id, agent, 0)["outcome"])
 
     def clean(self, data: Data) -> Data:
         """With each text in it redacted."""
@@ -129,25 +142,26 @@ def _chosen(fields: Data) -> Data:
 
 
 def summaries(sessions: list[SessionRow]) -> list[Data]:
-    return list(_redacted(list(map(_summary, sessions)), _redactor(sessions)))
+    return list(_redacted(list(map(_summary, sessions)), _redactor(session.settings for session in sessions)))
 
 
 def of_agent(agent_id: str, history: History) -> Data:
     """With its model calls, and the same for each of its children."""
-    record = Record(history, history.session_of(agent_id))
-    found: dict[str | None, Data] = {}
-    for agent in record.agents:
-        if agent.id == agent_id or agent.parent_id in found:
-            calls = list(record.model_calls(agent.id))
-            found[agent.id] = {**record.agent(agent, decodes=False), "model_calls": calls, "children": []}
-            if agent.id != agent_id:
-                found[agent.parent_id]["children"].append(found[agent.id])
-    return found[agent_id]
+    record = Record(history, history.session_of(agent_id), agent_id)
+
+    def whole(agent: AgentRow) -> Data:
+        below = {
+            "model_calls": list(record.model_calls(agent.id)),
+            "children": list(map(whole, record.children[agent.id])),
+        }
+        return record.agent(agent, decodes=False) | below
+
+    return whole(record.agents[0])
 
 
-def _redactor(sessions: Iterable[SessionRow]) -> Callable[[str], str]:
+def _redactor(settings: Iterable[Data]) -> Callable[[str], str]:
     """A command that only reads the store loads no configuration, so the sessions say which variables hold keys."""
-    named = (model for session in sessions for model in session.settings.get("models", {}).get("named", {}).values())
+    named = (model for one in settings for model in one.get("models", {}).get("named", {}).values())
     secrets.also_in(filter(None, (model.get("api_key_env") for model in named)))
     return secrets.redactor()
 

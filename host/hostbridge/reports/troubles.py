@@ -61,7 +61,7 @@ def of_requests(record: Record) -> dict[str | None, list[Trouble]]:
     """By agent. Those that wait for models and agents fail with them, and are left out."""
     failed = collections.Counter(
         (row.agent_id, row.receipt.capability, row.receipt.outcome, row.receipt.code)
-        for row in record.history.receipts(record.session.id)
+        for row in record.history.receipts(record.session_id)
         if row.receipt.outcome != "ok"
         and not (row.receipt.dispatched and row.receipt.capability in ("rlm.ask", "rlm.result", "rlm.send", "rlm.map"))
     )

@@ -81,9 +81,21 @@ class History:
         rows = self._query("SELECT id FROM agents WHERE session_id = ? AND task IS NULL LIMIT 1", session_id)
         return rows[0]["id"] if rows else None
 
-    def agents(self, session_id: str) -> list[AgentRow]:
-        """Parents come before their children."""
-        usage, blobs = self._usage_by_agent(session_id), self._blobs(session_id)
+    def settings(self, session_id: str) -> dict[str, Any]:
+        return dict(json.loads(self._query("SELECT settings FROM sessions WHERE id = ?", session_id)[0][0]))
+
+    def agents(self, session_id: str, top: str | None = None) -> list[AgentRow]:
+        """Parents come before their children. With `top`, only that agent and those below it."""
+        where, which = "session_id = ?", session_id
+        if top:
+            family = {top}
+            for agent_id, parent_id in self._query(
+                f"SELECT id, parent_id FROM agents WHERE {where} ORDER BY rowid", which
+            ):
+                if parent_id in family:
+                    family.add(agent_id)
+            where, which = "{} IN (SELECT value FROM json_each(?))", json.dumps(list(family))
+        usage, blobs = self._usage_by_agent(which, where.format("agent_id")), self._blobs(session_id)
         columns = "id, parent_id, name, task, status, deleted, started, ended, error"
         return [
             AgentRow(
@@ -98,7 +110,7 @@ class History:
                 error=row["error"] and Failure(**json.loads(row["error"])),
                 usage=usage[row["id"]],
             )
-            for row in self._query(f"SELECT {columns} FROM agents WHERE session_id = ? ORDER BY rowid", session_id)
+            for row in self._query(f"SELECT {columns} FROM agents WHERE {where.format('id')} ORDER BY rowid", which)
         ]
 
     def answer(self, agent_id: str) -> Any:
@@ -208,9 +220,9 @@ class History:
             "outcome": clip(outcome, 20_000),
         }
 
-    def _usage_by_agent(self, session_id: str) -> dict[str, Usage]:
+    def _usage_by_agent(self, which: str, where: str = "session_id = ?") -> dict[str, Usage]:
         usage: dict[str, Usage] = collections.defaultdict(Usage)
-        for row in self._query("SELECT agent_id, usage FROM model_calls WHERE session_id = ?", session_id):
+        for row in self._query(f"SELECT agent_id, usage FROM model_calls WHERE {where}", which):
             usage[row["agent_id"]] += Usage(**json.loads(row["usage"]))
         return usage
 

@@ -128,6 +128,7 @@ function agentView(agent, wanted = null) {
     prompt && labelled("Task", block(prompt, "short")),
     context && labelled(["Context · ", element("span.plain", null, texts[context.description])], texts[context.preview] && block(texts[context.preview], "short")),
     requests.length > 0 && labelled("Failed requests", block(requests.join("\n"), "bad")),
+    texts[agent.origin] && fold("The cell that started it", () => block(texts[agent.origin])),
     texts[agent.system] && fold("System prompt", () => block(texts[agent.system])),
     texts[agent.setup] && fold("Settings and hashes", () => block(texts[agent.setup])),
     agent.children.length > 0 && childrenView(agent),
