@@ -19,6 +19,7 @@ from ..processes.schemas import SchemaChecker
 from ..records.agents import AgentSpec, ContextRef
 from ..records.events import Briefed, Commit, MessageAdded
 from ..records.messages import Image
+from ..runtimes.libraries import hints
 from ..runtimes.runner import CellRunner
 from ..runtimes.runtime import Runtime, Runtimes, RuntimeSpec
 from ..skills.catalog import Skills
@@ -261,7 +262,9 @@ class Lives:
     def _runtime_spec(self, agent: Agent, spec: AgentSpec) -> RuntimeSpec:
         skills = self._skills.index(spec.skills) if "skills.files" in (spec.ceiling or ["skills.files"]) else []
         stays = self._rests(agent) or agent.answering is not None
-        return RuntimeSpec(spec.context.handle if spec.context else None, skills, spec.image, stays)
+        return RuntimeSpec(
+            spec.context.handle if spec.context else None, skills, spec.image, stays, *hints(spec.prompt, spec.context)
+        )
 
 
 async def end_its_work(agent: Agent) -> None:

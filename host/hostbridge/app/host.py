@@ -56,6 +56,7 @@ from ..reports.record import of_agent
 from ..reports.stalls import Stalls
 from ..runtimes.admission import RuntimeAdmission
 from ..runtimes.here import HereRuntime
+from ..runtimes.libraries import Libraries
 from ..runtimes.local import Lend, LocalRuntimes
 from ..runtimes.runtime import Runtimes
 from ..sandbox.run.service import Sandboxes
@@ -132,8 +133,9 @@ class Host:
 
             cluster = Cluster(config, self.policy)
         self.sandboxes = Sandboxes(config.sandbox, self.schemas, cluster)
+        libraries = Libraries() if imports is None else None
         local = LocalRuntimes(
-            self.agents_template, self.policy, self.sandboxes, config.agents.cell_timeout_s, lend_kernels
+            self.agents_template, self.policy, self.sandboxes, config.agents.cell_timeout_s, lend_kernels, libraries
         )
         self.runtimes: Runtimes = cluster.runtimes(local) if cluster else local
 
@@ -198,8 +200,9 @@ class Host:
 
     def warm_up(self) -> None:
         """If agents can be expected, get the model's client and a few runtimes ready in the background."""
+        self.sandboxes.backends.pool.expect()
         if self.catalog.default:
-            self.catalog.prepare()
+            self.catalog.prepare(lambda: self.broker.calls_made)
             self.runtimes.prepare(self.admission.runtimes.default())
 
     def problems(self) -> list[str]:

@@ -52,6 +52,7 @@ class Sandbox:
     async def __aenter__(self) -> Self:
         self._schemas, self._door = SchemaChecker(), Door()
         self._service = Sandboxes(self.config, self._schemas)
+        self._service.backends.pool.expect()
         return self
 
     async def __aexit__(self, *exception: object) -> None:

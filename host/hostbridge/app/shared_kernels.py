@@ -1,7 +1,6 @@
 """The templates and the spare kernel that all interpreters on one loop share, so that a second one starts at once."""
 
 import asyncio
-import importlib.util
 import weakref
 
 from ..config import AgentsConfig
@@ -9,6 +8,7 @@ from ..processes import recipes
 from ..processes.confinement import Policy
 from ..processes.template import ForkTemplate
 from ..runtimes.kernel import ConfinedKernels
+from ..runtimes.libraries import Libraries
 from ..util.tasks import Tasks
 
 _USUAL_IMPORTS = ("numpy", "pandas")
@@ -17,7 +17,8 @@ _USUAL_IMPORTS = ("numpy", "pandas")
 class _Shared:
     def __init__(self) -> None:
         self.templates: dict[tuple[str, ...], ForkTemplate] = {}
-        self.last: tuple[ForkTemplate, ConfinedKernels] | None = None  # only the last settings have a spare
+        self.libraries = Libraries(_USUAL_IMPORTS, always=True)
+        self.last: tuple[object, ConfinedKernels] | None = None  # only the last settings have a spare
         self.closing = Tasks()
 
 
@@ -25,17 +26,18 @@ _shared: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _Shared] = weakref
 
 
 def lend(config: AgentsConfig, policy: Policy) -> ConfinedKernels:
-    imports = tuple(config.imports)
-    if "imports" not in config.model_fields_set:
-        imports = tuple(filter(importlib.util.find_spec, _USUAL_IMPORTS))
+    imports = tuple(config.imports or ())
     shared = _shared.setdefault(asyncio.get_running_loop(), _Shared())
     template = shared.templates.setdefault(imports, ForkTemplate(recipes.kernels(imports)))
-    if shared.last and (shared.last[0], shared.last[1].policy) == (template, policy):
+    if shared.last and (shared.last[0], shared.last[1].policy) == (config.imports, policy):
         shared.last[1].want_a_spare()  # a program that makes one interpreter needs none
         return shared.last[1]
     if shared.last:
         shared.closing.spawn(shared.last[1].close())
-    shared.last = template, ConfinedKernels(template, policy)
+    shared.last = (
+        config.imports,
+        ConfinedKernels(template, policy, shared.libraries if config.imports is None else None),
+    )
     return shared.last[1]
 
 
@@ -43,5 +45,5 @@ async def close() -> None:
     """For a loop that is about to end."""
     if shared := _shared.pop(asyncio.get_running_loop(), None):
         await shared.closing.wait()
-        for part in (*(shared.last or ())[1:], *shared.templates.values()):
+        for part in (*(shared.last or ())[1:], shared.libraries, *shared.templates.values()):
             await part.close()

@@ -114,6 +114,10 @@ class Broker:
         return self._plan or self._table.plan
 
     @property
+    def calls_made(self) -> int:
+        return self._total
+
+    @property
     def effects(self) -> Effects:
         """Of all its calls together."""
         return self._effects

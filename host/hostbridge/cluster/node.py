@@ -20,6 +20,7 @@ from ..processes import confinement, recipes
 from ..processes.template import ForkTemplate
 from ..records.cells import CellStatus
 from ..runtimes.kernel import ConfinedKernels, KernelRuntime
+from ..runtimes.libraries import Libraries
 from ..runtimes.runtime import RuntimeSpec
 from ..sandbox.backend import Guest, GuestSpec
 from ..sandbox.run.service import Backends
@@ -88,10 +89,12 @@ class Node:
         self.pieces: dict[str, asyncio.Future[Any]] = {}
         self._config = config = SandboxConfig.model_validate(settings["sandbox"])
         self._backends = Backends(config)
-        self._template = ForkTemplate(recipes.kernels(settings["imports"]))
+        self._template = ForkTemplate(recipes.kernels(settings["imports"] or ()))
+        self._libraries = Libraries()
         policy = confinement.Policy(**settings["policy"])
         hidden = [*policy.hidden, str(paths.home()), str(paths.cache())]
-        self._kernels = ConfinedKernels(self._template, policy._replace(hidden=hidden))
+        libraries = self._libraries if settings["imports"] is None else None
+        self._kernels = ConfinedKernels(self._template, policy._replace(hidden=hidden), libraries)
         self._relays: dict[int, _Relay] = {}
         self._guests: dict[int, tuple[Guest, Path | None]] = {}
         self._runtimes: dict[int, KernelRuntime] = {}
@@ -202,6 +205,7 @@ class Node:
 
     async def on_close(self) -> None:
         await self._kernels.close()
+        await self._libraries.close()
         await self._template.close()
         await self._backends.close()
 

@@ -48,7 +48,7 @@ class AgentsConfig(Section):
     read: list[Location] = []
     write: list[Location] = []
     network: bool = False
-    imports: list[Annotated[str, Field(pattern=r"^\w+(\.\w+)*$")]] = []
+    imports: list[Annotated[str, Field(pattern=r"^\w+(\.\w+)*$")]] | None = None  # None: see runtimes/libraries.py
     grants: list[str] = []
     templates: Location | None = None
 

@@ -24,13 +24,14 @@ def preload(args: list[str], report: Callable[[str], None]) -> tuple[dict[str, A
     def main(lifeline: socket.socket, setup: dict[str, Any]) -> None:
         connection_file = Path(setup["connection_file"])
         if policy := setup.get("policy"):
+            policy["memory_mb"] += imports.data_mb if imports else 0
             confinement.confine(policy, Path(setup["scratch"]), connection_file.parent)
             if imports:
-                imports.adopt(policy["memory_mb"])
+                imports.adopt()
         else:
             os.environ.update(setup["env"])
             os.chdir(setup["cwd"])
             tempfile.tempdir = None
         kernel.main(lifeline, str(connection_file), confined=bool(policy), whole_output=setup.get("whole_output"))
 
-    return {}, main
+    return {"imported_mb": imports.resident_mb if imports else 0}, main

@@ -23,10 +23,11 @@ _WHILE_IMPORTING = {
 }
 _HARMLESS_FILES = {"/dev/null", "/dev/random", "/dev/urandom"}
 _THREADS_END_S = 0.5
-_KERNEL_MB = 64  # what a kernel takes as it starts, mostly for its threads' stacks
 # What a library imports only at its first use.
 _LATE_IMPORTS = {
-    "pandas": "pandas.io.formats.string pandas.io.formats.html pandas.io.formats.csvs pyarrow.pandas_compat"
+    "pandas": "pandas.io.formats.string pandas.io.formats.html pandas.io.formats.csvs pyarrow.pandas_compat",
+    "matplotlib.pyplot": "matplotlib.backends.backend_agg IPython.core.pylabtools pandas.plotting._matplotlib "
+    "PIL.BmpImagePlugin PIL.GifImagePlugin PIL.JpegImagePlugin PIL.PngImagePlugin PIL.PpmImagePlugin",
 }
 
 
@@ -34,6 +35,7 @@ class Imports:
     """Made in the template. `adopt` is for each of its children."""
 
     def __init__(self, names: Sequence[str]) -> None:
+        data, resident = _status_mb(b"VmData:"), _status_mb(b"VmRSS:")
         with _as_in_a_kernel(), _unseeded_generators() as self._reseeds:
             before = _unforkable()
             for name in names:
@@ -46,11 +48,11 @@ class Imports:
         self._reseeds += _numpy_reseeds()
         if pandas := sys.modules.get("pandas"):
             pandas.set_option("display.max_columns", 20)  # it found no kernel, and chose a terminal's default
+        # Both are added to a kernel's limit, so that modules which it may never use take none of its memory.
+        self.data_mb, self.resident_mb = _status_mb(b"VmData:") - data, _status_mb(b"VmRSS:") - resident
 
-    def adopt(self, memory_mb: int) -> None:
+    def adopt(self) -> None:
         """Once the child is confined, and has its own home."""
-        if (used := _data_mb() + _KERNEL_MB) >= memory_mb:
-            raise MemoryError(f"with agents.imports a kernel needs about {used:,} MB; raise agents.memory_mb")
         for reseed in self._reseeds:
             reseed()
         if "matplotlib" in sys.modules:
@@ -67,7 +69,8 @@ def _import(name: str) -> None:
         ) from None
     for late in _LATE_IMPORTS.get(name, "").split():
         with contextlib.suppress(ImportError):  # only speed depends on these
-            importlib.import_module(late)
+            if late.partition(".")[0] in sys.modules:
+                importlib.import_module(late)
 
 
 @contextlib.contextmanager
@@ -152,6 +155,5 @@ def _move_matplotlib() -> None:
         tex.TexManager._cache_dir, tex.TexManager._texcache = cache, str(cache)  # since and before 3.11
 
 
-def _data_mb() -> int:
-    """What counts against the limit on one process's memory."""
-    return int(Path("/proc/self/status").read_bytes().partition(b"VmData:")[2].split()[0]) >> 10
+def _status_mb(field: bytes) -> int:
+    return int(Path("/proc/self/status").read_bytes().partition(field)[2].split()[0]) >> 10

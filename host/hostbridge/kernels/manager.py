@@ -37,6 +37,7 @@ class ForkProvisioner(KernelProvisionerBase):
     _removal: asyncio.Task[None] | None = None
     info: dict[str, Any]
     last_words = ""
+    imported_mb = 0  # of modules that it shares with its template
 
     @property
     def has_process(self) -> bool:
@@ -49,7 +50,7 @@ class ForkProvisioner(KernelProvisionerBase):
         manager = self.parent
         assert isinstance(manager, AsyncKernelManager)
         server = await self.template.server()
-        self.folder = server.new_folder()
+        self.folder, self.imported_mb = server.new_folder(), server.ready.result()["imported_mb"]
         sockets, self.scratch = self.folder / "ipc", self.folder / "scratch"
         sockets.mkdir()
         manager.ip, manager.connection_file = str(sockets / "k"), str(sockets / "kernel.json")

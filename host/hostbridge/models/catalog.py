@@ -2,6 +2,8 @@
 
 import asyncio
 import os
+from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -10,6 +12,7 @@ from hostbridge_protocol.errors import HostError, describe
 from ..config import Config, NamedModel
 from ..records.agents import AgentSpec
 from ..records.messages import Message, Reply
+from ..util.courtesy import giving_way
 from ..util.tasks import Tasks
 from ..util.threads import in_thread
 from .base import NAMING, Model
@@ -32,6 +35,7 @@ class Catalog:
         self._hint = hint
         self._given = given
         self._opening: dict[str, asyncio.Task[Model]] = {}
+        self._activity: Callable[[], object] | None = None
         self._tasks = Tasks()
         self._windows: dict[str, asyncio.Task[int | None]] = {}
 
@@ -61,9 +65,13 @@ class Catalog:
         """What is wrong with the models' settings, as far as shows with no client."""
         return list(filter(None, map(self._problem, self.names)))
 
-    def prepare(self) -> None:
-        """Open the default model's client in the background. A local one waits until it is needed."""
+    def prepare(self, activity: Callable[[], object] | None = None) -> None:
+        """Open the default model's client in the background. A local one waits until it is needed.
+
+        Until someone needs a model, its import stands still while what `activity` returns keeps changing.
+        """
         if self.default and not self.is_local(self.default):
+            self._activity = activity
             self._start(self.default)
 
     def settings(self, name: str) -> NamedModel:
@@ -98,7 +106,7 @@ class Catalog:
         return self.choose(wanted or default)
 
     async def open(self, name: str, priced: bool = False) -> Model:
-        opening = self._start(name)
+        opening, self._activity = self._start(name), None
         model = opening.result() if opening.done() else await asyncio.shield(opening)
         if priced and self.cost(name, model, Reply(Message("assistant"), 1, 1)) is None:
             raise HostError(
@@ -180,13 +188,17 @@ class Catalog:
         if problem := self._problem(name):
             raise HostError(problem, "model_error")
         try:
-            return await in_thread(partial(_client, name, self.settings(name)))
+            return await in_thread(partial(self._client_in_spare_time, name, self.settings(name)))
         except HostError:
             raise
         except Exception as error:
             naming = NAMING if name.startswith(("openai", "ollama")) and ":" in name else ""
             message = f"cannot use the model {name} ({self._setting(name)}): {describe(error)} {naming}"
             raise HostError(message.strip(), "model_error") from error
+
+    def _client_in_spare_time(self, name: str, settings: NamedModel) -> Model:
+        with giving_way(lambda: (activity := self._activity) and activity()) if self._activity else nullcontext():
+            return _client(name, settings)
 
 
 def _client(name: str, settings: NamedModel) -> Model:

@@ -7,6 +7,7 @@ from hostbridge_protocol import packets, values
 from hostbridge_protocol.errors import HostError
 
 from . import recipes
+from .spares import Spares
 from .template import ChildProcess, ForkTemplate
 
 MAX_SCHEMA_BYTES = 1 << 20
@@ -17,7 +18,7 @@ _REMEMBERED = 256
 class SchemaChecker:
     def __init__(self) -> None:
         self._template = ForkTemplate(recipes.SCHEMAS)
-        self._idle: list[ChildProcess] = []
+        self._idle = Spares(_dismiss)
         self._slots = asyncio.Semaphore(_WORKERS)
         self._valid: set[int] = set()
 
@@ -47,14 +48,11 @@ class SchemaChecker:
 
     async def close(self) -> None:
         await self._template.close()
-        for worker in self._idle:
-            worker.release()
+        self._idle.clear()
 
     async def _ask(self, job: bytes) -> str | None:
         async with self._slots:
-            while self._idle and self._idle[-1].stream.closed:
-                self._idle.pop().release()
-            worker = self._idle.pop() if self._idle else await (await self._template.server()).fork({})
+            worker = await self._worker()
             answers: asyncio.Queue[packets.Packet | HostError | None] = asyncio.Queue()
             worker.stream.listen(answers.put_nowait, answers.put_nowait)
             worker.stream.send(packets.encode(packets.EXECUTE, 0, job))
@@ -63,9 +61,21 @@ class SchemaChecker:
                 answer = await answers.get()
             finally:
                 if isinstance(answer, packets.Packet):
-                    self._idle.append(worker)
+                    self._idle.add(worker)
                 else:
                     await worker.end()
         if not isinstance(answer, packets.Packet):
             return "checking the schema took too much time or memory; simplify it"
         return "; ".join(values.loads(answer.text)["problems"]) or None
+
+    async def _worker(self) -> ChildProcess:
+        while self._idle:
+            if not (worker := self._idle.take()).stream.closed:
+                return worker
+            worker.release()
+        return await (await self._template.server()).fork({})
+
+
+def _dismiss(worker: ChildProcess) -> None:
+    worker.send_signal()
+    worker.release()

@@ -8,6 +8,7 @@ import os
 import signal
 import socket
 import subprocess
+import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ from . import system
 from .spawning import Recipe, spawn
 from .streams import PacketStream, TextPipe
 
+IDLE_S = 300.0  # a template that has had no child for this long is ended
 _FORKS_IN_FLIGHT = 32  # far fewer requests than fit in the socket's buffer
 
 
@@ -82,6 +84,7 @@ class ForkServer:
         self.folder = folder
         self.ready: asyncio.Future[dict[str, Any]] = asyncio.get_running_loop().create_future()
         self.ended = asyncio.Event()
+        self.used = time.monotonic()
         self._on_step = on_step
         self._control = PacketStream(control)
         self._control.listen(self._hear, self._on_end)
@@ -125,6 +128,13 @@ class ForkServer:
                 raise
             return child
 
+    def idle_s(self) -> float:
+        """For how long it has had no child. It is not idle while it loads, or keeps a file such as an image."""
+        with contextlib.suppress(OSError):
+            if self.ready.done() and not (self._children or self._forking or os.listdir(self.folder)):
+                return time.monotonic() - self.used
+        return 0
+
     def hang_up(self) -> None:
         """Ask the template to kill its children and exit; `ended` follows."""
         if not self._control.closed:
@@ -132,7 +142,7 @@ class ForkServer:
                 self._control.socket.shutdown(socket.SHUT_WR)
 
     def _hear(self, packet: packets.Packet) -> None:
-        news = values.unpack(packet.text)
+        news, self.used = values.unpack(packet.text), time.monotonic()
         if "step" in news:
             self._on_step(news["step"])
         elif "ready" in news:
@@ -170,7 +180,7 @@ class ForkServer:
 
 
 class ForkTemplate:
-    """Starts a template when one is first needed, and again if it has died."""
+    """Starts a template when one is first needed, and again if it has died or was ended for being idle."""
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
@@ -179,12 +189,23 @@ class ForkTemplate:
         self._listeners: list[Callable[[str], None]] = []
         self._closed = False
 
+    @property
+    def has_started(self) -> bool:
+        return self._server is not None
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether a fork would have nothing to wait for."""
+        server = self._server
+        return bool(server and server.ready.done() and not server.ready.exception() and not server.ended.is_set())
+
     def start(self) -> ForkServer:
         """Begin loading, without waiting for it."""
         if self._closed:
             raise HostError("the session is closed", "host_gone")
         if self._server is None or self._server.ended.is_set():
             self._server = self._spawn()
+        self._server.used = time.monotonic()
         return self._server
 
     async def server(self, on_step: Callable[[str], None] | None = None) -> ForkServer:
@@ -210,8 +231,17 @@ class ForkTemplate:
         system.allow_many_descriptors()
         process, control, folder = spawn(self._recipe)
         server = ForkServer(control, folder, self._tell_listeners)
-        self._reapers.spawn(_reap(process, server))
+        self._reapers.spawn(self._see_out(process, server))
         return server
+
+    async def _see_out(self, process: subprocess.Popen[bytes], server: ForkServer) -> None:
+        while not server.ended.is_set() and (left_s := IDLE_S - server.idle_s()) > 0:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(server.ended.wait(), left_s)
+        if self._server is server:
+            self._server = None
+        server.hang_up()
+        await _reap(process, server)
 
     def _tell_listeners(self, step: str) -> None:
         for listener in self._listeners:

@@ -32,14 +32,15 @@ class Watch:
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self._watched: dict[ChildProcess, Path | None] = {}
+        self._free_mb: dict[ChildProcess, int] = {}
         self._running: set[Callable[[], Iterator[None]]] = set()
         self._lock = threading.Lock()
 
     @contextlib.contextmanager
-    def over(self, child: ChildProcess, scratch: Path | None = None) -> Iterator[None]:
-        """Past a limit, the child's group is killed for a reason that names it."""
+    def over(self, child: ChildProcess, scratch: Path | None = None, free_mb: int = 0) -> Iterator[None]:
+        """Past a limit, the child's group is killed for a reason that names it. `free_mb` count against none."""
         with self._lock:
-            self._watched[child] = scratch
+            self._watched[child], self._free_mb[child] = scratch, free_mb
             # A thread for each, so that walking a large folder delays no count of processes.
             for checks in {self._check_tasks, self._check_sizes} - self._running:
                 threading.Thread(target=self._repeat, args=(checks,), name="hostbridge-watch", daemon=True).start()
@@ -47,7 +48,7 @@ class Watch:
         try:
             yield
         finally:
-            del self._watched[child]
+            del self._watched[child], self._free_mb[child]
 
     def _repeat(self, checks: Callable[[], Iterator[None]]) -> None:
         steps = checks()
@@ -92,8 +93,8 @@ class Watch:
         return free_bytes(scratch.parents[1]) if scratch else 0
 
     def _limit_memory(self, groups: dict[int, list[int]]) -> None:
-        limit = self._policy.memory_mb * MB
-        for child in list(self._watched):
+        for child, free_mb in list(self._free_mb.items()):
+            limit = (self._policy.memory_mb + free_mb) * MB
             if _memory(groups[child.pid], exact=False) > limit and _memory(groups[child.pid], exact=True) > limit:
                 child.kill_for(f"it used more than {self._policy.memory_mb:,} MB of memory")
 

@@ -10,6 +10,7 @@ from ..processes.confinement import Policy, why_not
 from ..processes.template import ForkTemplate
 from ..sandbox.run.service import Sandboxes
 from .guest import GuestRuntime
+from .libraries import Libraries
 from .runtime import Runtime
 
 if TYPE_CHECKING:
@@ -26,9 +27,11 @@ class LocalRuntimes:
         guests: Sandboxes,
         cell_timeout_s: float,
         lend: "Lend | None" = None,
+        libraries: Libraries | None = None,
     ) -> None:
         """With `lend`, its kernels come from others' template and spares, which outlast it."""
         self._lend = lend
+        self._libraries = libraries
         self._template = template
         self._policy = policy
         self._guests = guests
@@ -40,13 +43,19 @@ class LocalRuntimes:
     def prepare(self, name: RuntimeName) -> None:
         if name == "kernel" and not why_not():
             self._kernels.prepare()
+        elif name == "sandbox":
+            self._guests.backends.pool.template.start()
 
     async def close(self) -> None:
         if "_kernels" in vars(self) and not self._lend:
             await self._kernels.close()
+        if self._libraries:
+            await self._libraries.close()
 
     @cached_property
     def _kernels(self) -> "ConfinedKernels":
         from .kernel import ConfinedKernels
 
-        return self._lend(self._policy) if self._lend else ConfinedKernels(self._template, self._policy)
+        return (
+            self._lend(self._policy) if self._lend else ConfinedKernels(self._template, self._policy, self._libraries)
+        )

@@ -15,6 +15,8 @@ class RuntimeSpec(NamedTuple):
     skills: list[dict[str, Any]] = []  # noqa: RUF012
     image: str | None = None
     stays: bool = False  # it will mostly be waiting for someone
+    imports: tuple[str, ...] = ()  # libraries that its context needs
+    analyses: bool = False  # its task sounds like work for numpy, pandas or matplotlib
 
 
 class RuntimeLostError(HostError):

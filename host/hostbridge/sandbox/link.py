@@ -51,6 +51,11 @@ class WorkerLink:
         with file.open("xb") as self._image:
             await self._exchange(packets.encode(packets.SNAPSHOT))
 
+    async def renew(self) -> None:
+        """Have the worker drop a guest that is not running, with its files, and make a fresh one."""
+        self.detach()
+        await self._exchange(packets.encode(packets.SETUP))
+
     def detach(self) -> None:
         """Let nothing more of the last user's reach the worker, nor anything of the worker's reach them."""
         self._port = self._outcome = None

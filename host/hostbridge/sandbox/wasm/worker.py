@@ -79,6 +79,9 @@ class Worker:
             if kind == packets.SNAPSHOT:
                 self._send_memory(guest)
                 continue
+            if kind == packets.SETUP:  # this guest's agent has ended
+                returned = packets.encode(packets.RETURNED)
+                break
             if kind != packets.EXECUTE:
                 if not fresh:  # else it answers the guest before this one
                     unread += len(packet)
