@@ -225,7 +225,7 @@ for cache in (os.environ["HOSTBRIDGE_CACHE"], os.path.abspath("empty")):
 
 
 @pytest.mark.slow
-async def test_with_no_descriptors_left_calls_fail_clearly_and_then_work_again(open_session):
+async def test_with_no_descriptors_left_calls_fail_clearly_and_then_work_again(open_session, caplog):
     session = await open_session(model=obedient(), sandbox={"workspace": {}}, agents={"runtime": "sandbox"})
     assert await value(session, "await rlm.ask('finish(1)')") == 1
     limits, held = resource.getrlimit(resource.RLIMIT_NOFILE), []
@@ -235,7 +235,9 @@ async def test_with_no_descriptors_left_calls_fail_clearly_and_then_work_again(o
             while True:
                 held.append(os.open(os.devnull, os.O_RDONLY))
         response = await session.sandbox.run("1")
-        code, _, message = await failure(session, "await rlm.ask('finish(1)')")
+        on_the_spare_worker = await value(session, "await rlm.ask('finish(5)')")
+        two = "await __import__('asyncio').gather(rlm.ask('finish(1)'), rlm.ask('finish(1)'))"
+        code, _, message = await failure(session, two)
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
         for fd in held:
@@ -245,6 +247,8 @@ async def test_with_no_descriptors_left_calls_fail_clearly_and_then_work_again(o
         False,
         True,
     )
+    assert on_the_spare_worker == 5
+    assert "not saved" not in caplog.text  # it had no variables
     assert (code, "Too many open files" in message) == ("start_failed", True)
     assert await value(session, "await rlm.ask('finish(2)'), (await host.sandbox.run(code='3'))['result']") == (2, 3)
 

@@ -78,7 +78,8 @@ class Shelf:
 
     def last(self) -> Save | None:
         try:
-            _, _, text, buffers = packets.decode(_read(f"{self._folder}.save"))
+            os.stat(path := f"{self._folder}.save")  # tells that there is none even with no descriptor left
+            _, _, text, buffers = packets.decode(_read(path))
             data = values.loads(text)
             inline = dict(zip(data["inline"], buffers, strict=True))
             return Save(Contents.model_validate(data["contents"]), data["authority"], data["after_cell"], inline)
