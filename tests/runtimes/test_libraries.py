@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from hostbridge import AsyncInterpreter, Session
+from hostbridge import AsyncInterpreter, Interpreter, Session
 from hostbridge.processes import confinement
 from hostbridge.runtimes import libraries
 from support import obedient, until, value
@@ -60,7 +60,9 @@ async def test_an_empty_list_turns_them_off(install):
 
 
 def test_one_that_breaks_the_template_fails_no_kernel(install):
-    agents = install(f"{NOTES_ITS_IMPORTER}; log = open(__file__)") | {"memory_mb": 999}
+    with Interpreter() as py:  # its templates outlast it, and know nothing of the stand-ins
+        assert py.run("1").text == "1"
+    agents = install(f"{NOTES_ITS_IMPORTER}; log = open(__file__)")
 
     async def crowd():
         async with Session(model=obedient(), agents=agents) as session:

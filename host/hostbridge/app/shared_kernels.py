@@ -4,7 +4,7 @@ import asyncio
 import weakref
 
 from ..config import AgentsConfig
-from ..processes import recipes
+from ..processes import recipes, spawning
 from ..processes.confinement import Policy
 from ..processes.template import ForkTemplate
 from ..runtimes.kernel import ConfinedKernels
@@ -22,12 +22,15 @@ class _Shared:
         self.closing = Tasks()
 
 
-_shared: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _Shared] = weakref.WeakKeyDictionary()
+# A template keeps the environment that it started in, so an interpreter made in another needs its own.
+_ByEnvironment = dict[frozenset[tuple[str, str]], _Shared]
+_shared: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _ByEnvironment] = weakref.WeakKeyDictionary()
 
 
 def lend(config: AgentsConfig, policy: Policy) -> ConfinedKernels:
     imports = tuple(config.imports or ())
-    shared = _shared.setdefault(asyncio.get_running_loop(), _Shared())
+    environment = frozenset(spawning.inherited().items())
+    shared = _shared.setdefault(asyncio.get_running_loop(), {}).setdefault(environment, _Shared())
     template = shared.templates.setdefault(imports, ForkTemplate(recipes.kernels(imports)))
     if shared.last and (shared.last[0], shared.last[1].policy) == (config.imports, policy):
         shared.last[1].want_a_spare()  # a program that makes one interpreter needs none
@@ -43,7 +46,7 @@ def lend(config: AgentsConfig, policy: Policy) -> ConfinedKernels:
 
 async def close() -> None:
     """For a loop that is about to end."""
-    if shared := _shared.pop(asyncio.get_running_loop(), None):
+    for shared in _shared.pop(asyncio.get_running_loop(), {}).values():
         await shared.closing.wait()
         for part in (*(shared.last or ())[1:], shared.libraries, *shared.templates.values()):
             await part.close()

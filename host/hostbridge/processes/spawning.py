@@ -35,6 +35,12 @@ def command(role: str, fd: int) -> list[str]:
     return [sys.executable, "-P", "-m", f"{__package__}.forkserver", role, str(fd)]
 
 
+def inherited() -> dict[str, str]:
+    """What a template that started now would have of this process's environment."""
+    names = _INHERITED.split()
+    return {name: os.environ[name] for name in os.environ if name in names or name.startswith("LC_")}
+
+
 def spawn_early(recipe: Recipe) -> None:
     """For the first ForkTemplate of this recipe. If none comes, the process ends with this one."""
     _early[recipe] = spawn(recipe)
@@ -51,8 +57,6 @@ def spawn(recipe: Recipe) -> Spawned:
         return _early.pop(recipe)
     temp = os.environ.get("TMPDIR") or "/tmp"
     folder = Path(temp if _holds_sockets(temp) else "/tmp", f"hostbridge-{os.urandom(8).hex()}")
-    names = _INHERITED.split()
-    env = {name: value for name, value in os.environ.items() if name in names or name.startswith("LC_")}
     control, far = socket.socketpair()
     with far:
         # macOS's system libraries abort in a fork that does not go on to exec.
@@ -63,7 +67,7 @@ def spawn(recipe: Recipe) -> Spawned:
                 [*server, recipe.module, str(folder), *recipe.args],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
-                env={**env, **dict(recipe.env)},
+                env={**inherited(), **dict(recipe.env)},
                 pass_fds=[far.fileno()],
                 start_new_session=True,
             )
