@@ -22,7 +22,7 @@ def agent_bundle(agent: dict[str, Any]) -> Bundle:
 
 
 def agent_html(agent: dict[str, Any], is_open: bool = True) -> list[object]:
-    facts = quiet(f"{agent['model']} · {usage_text(agent['usage'])}")
+    facts = tag("span", f"{agent['model']} · {usage_text(agent['usage'])}", style=QUIET)
     return [
         tag(
             "div",
@@ -30,7 +30,7 @@ def agent_html(agent: dict[str, Any], is_open: bool = True) -> list[object]:
             badge(agent["status"]),
             tag("span", style=CLIPPED),
             facts,
-            style=ROW,
+            style=f"{ROW};flex-wrap:wrap;row-gap:0",
         ),
         tag("div", clip(agent["prompt"], 2000), style=f"{QUIET};white-space:pre-wrap"),
         [
