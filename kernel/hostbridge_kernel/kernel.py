@@ -27,7 +27,7 @@ from .frontends import Frontend, Frontends
 from .magics import HostMagics
 from .outputs import Outputs
 from .questions import Questions
-from .settings import SettingsMagics
+from .settings import LateSkills, SettingsMagics
 from .transport import KernelTransport
 
 # The frontend that sent the cell. Subshells run cells side by side, so it cannot be an attribute.
@@ -71,6 +71,8 @@ class HostbridgeKernel(IPythonKernel):
 
     def _on_attach(self, greeting: dict[str, Any]) -> None:
         self.api.skills.install(greeting.get("skills", []))
+        if greeting.get("follows_file") and not any(isinstance(finder, LateSkills) for finder in sys.meta_path):
+            sys.meta_path.append(LateSkills(self.shell, self.api))
         # The configuration can name more variables that hold keys, and this process started before it was read.
         if keys := greeting.get("keys"):
             for name in (os.environ.keys() & keys) - without_keys(os.environ, keys).keys():

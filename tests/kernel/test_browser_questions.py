@@ -1,16 +1,45 @@
 """Questions in JupyterLab, which runs no cell while it shows a box, and forgets its boxes on a reload."""
 
+import shutil
+
 import pytest
 
 import lab
 from lab import expect
-from support import TOOLS
+from model_server import KEY, Say
+from support import ROOT, TOOLS
 
 pytestmark = [lab.needs_chromium, pytest.mark.slow]
 
 
 def cell(page, number):
     return page.locator(".jp-CodeCell").nth(number)
+
+
+async def test_the_untrusted_tour_runs_after_one_yes_and_takes_a_key_that_it_does_not_keep(
+    guest, jupyterlab, server, tmp_path, monkeypatch
+):
+    monkeypatch.delenv("ANTHROPIC_API_KEY")
+    server.script = [Say("I am here.")]
+    tour = shutil.copytree(ROOT / "notebooks", tmp_path / "notebooks") / "tour.ipynb"
+    async with jupyterlab.opened(tour) as page:
+        await page.get_by_role("menuitem", name="Run", exact=True).click()
+        await page.locator(".lm-Menu").get_by_text("Run All Cells", exact=True).click()
+        first = cell(page, 0).locator(".jp-OutputArea")
+        await expect(first).to_contain_text('| handlers = ["tools.py"]')
+        await expect(first.locator(lab.BOX)).to_be_in_viewport()
+        await lab.keep(page, "trust")
+        await lab.answer(first, "y")
+        await expect(page.locator(".jp-CodeCell").last).to_contain_text("Add two integers.")
+
+        await cell(page, 1).locator(".cm-content").fill("%model anthropic:scripted\nprint(await rlm.llm('Hello?'))")
+        output = await lab.run(page, cell(page, 1))
+        await expect(output.locator(lab.BOX)).to_have_attribute("type", "password")
+        await lab.answer(output, KEY)
+        await expect(output).to_contain_text("I am here.")
+        saved = await lab.saved(page, tour, "I am here.")
+    assert "'Gentoo': 5076" in saved
+    assert [text for text in (KEY, '"output_type": "error"', "| handlers") if text in saved] == []
 
 
 async def test_an_approval_is_asked_again_after_a_reload(jupyterlab, tmp_path):

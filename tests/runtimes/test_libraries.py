@@ -33,13 +33,13 @@ def install(tmp_path, monkeypatch):
 
 
 def ready(session):
-    return session._host.runtimes._libraries.ready
+    return session._host.runtimes._runtimes[-1]._libraries.ready
 
 
 async def test_a_crowd_gets_them_with_its_contexts_and_others_never_start_the_template(install):
     async with Session(model=obedient(), agents=install()) as session:
         assert await value(session, f"await rlm.map({HAS_IT!r}, range(5))") == [False] * 5
-        assert session._host.runtimes._libraries._preparing is None
+        assert session._host.runtimes._runtimes[-1]._libraries._preparing is None
         code = "import os, pandas, matplotlib.pyplot; finish([context, pandas.importer != os.getpid()])"
         assert await value(session, f"await rlm.map({code!r}, range(4))") == [[item, True] for item in range(4)]
 

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -61,11 +61,17 @@ class Keeper:
     def __init__(self, config: AgentsConfig, policy: Policy, stored: Contexts, session_id: str) -> None:
         self._config = config
         self._policy = policy
+        self._begun_under: dict[str, Policy] = {}
         self._contexts = stored
         self._folder = session_folder(session_id)
         self._timeout_s = max(config.cell_timeout_s, _LEAST_TIMEOUT_S)
         self._sizes: dict[str, int] = {}  # of the saves that are large enough to count
         self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
+
+    def configure(self, policy: Policy, agent_ids: Iterable[str]) -> None:
+        """Those agents' runtimes stay confined as they were, and their saves must say so."""
+        self._begun_under = dict.fromkeys(agent_ids, self._policy) | self._begun_under
+        self._policy, self._timeout_s = policy, max(self._config.cell_timeout_s, _LEAST_TIMEOUT_S)
 
     async def give(self, agent: Agent, runner: CellRunner, variables: Mapping[str, ContextRef]) -> None:
         """Copies become variables of those names: all of them, or none."""
@@ -117,6 +123,7 @@ class Keeper:
                 return None
             saved = last.contents
             lost = saved.lost | _as_files(saved.left_out)
+            self._begun_under.pop(agent.id, None)  # the runtime that is to load it is a new one
             if wider := self._authority(agent).beyond(Authority(**last.authority)):
                 why = f"a runtime with less authority saved it: {wider}"
                 return Loaded([], lost | _all_of(saved, why), last.after_cell)
@@ -237,7 +244,7 @@ class Keeper:
         return self._locks.setdefault(agent.id, asyncio.Lock())
 
     def _authority(self, agent: Agent) -> Authority:
-        spec, policy = agent.spec, self._policy
+        spec, policy = agent.spec, self._begun_under.get(agent.id, self._policy)
         assert spec is not None
         reach = policy.read, policy.write, policy.hidden, policy.network
         return Authority(spec.runtime, self._config.grants, spec.ceiling, *reach)

@@ -1,7 +1,6 @@
 """One stretch of an agent's work: what it is lent, and how all of that is ended or put by for the next."""
 
 import asyncio
-import collections
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -88,7 +87,7 @@ class Lives:
         self._families = families
         self._last_root: Agent | None = None  # the one that `Session.resume` means
         # Each depth has its own slots. An agent waits only for deeper ones, so the deepest can always finish.
-        self._slots: dict[int, asyncio.Semaphore] = collections.defaultdict(lambda: asyncio.Semaphore(config.max_live))
+        self._slots: dict[tuple[int, int], asyncio.Semaphore] = {}  # a new limit is for those that come after it
 
     def begin(self, agent: Agent, letter: Letter | None = None) -> asyncio.Task[None]:
         clock, is_new, restarted = Clock(), agent.state is State.NEW, agent.is_restored
@@ -127,10 +126,11 @@ class Lives:
             self._contexts.lend(agent.id, (await self._contexts.adopt(session_id, reference)).handle)
 
     async def _live(self, agent: Agent, clock: Clock, letter: Letter | None, is_new: bool, restarted: bool) -> None:
-        holds_slot, outcome, belongings, here = False, None, None, None
+        holds_slot, outcome, belongings, here, most = False, None, None, None, self._config.max_live
+        slots = self._slots.setdefault((agent.depth, most), asyncio.Semaphore(most))
         assert agent.broker is not None
         try:
-            holds_slot = await self._slots[agent.depth].acquire()
+            holds_slot = await slots.acquire()
             async with self._ledger.working():
                 agent.move("begin")
                 belongings = await self.resting.take(agent) or Belongings(self._variables(agent, is_new), None)
@@ -170,7 +170,7 @@ class Lives:
                 "completed" if not outcome else "cancelled" if outcome.code == "cancelled" else "failed", outcome
             )
             if holds_slot:
-                self._slots[agent.depth].release()
+                slots.release()
 
     async def _release(self, agent: Agent, belongings: Belongings | None, here: CellRunner | None) -> None:
         try:

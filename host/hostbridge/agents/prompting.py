@@ -17,6 +17,10 @@ class Prompts:
     def __init__(self, own: Path | None) -> None:
         self._own = own
 
+    def configure(self, own: Path | None) -> None:
+        self._own = own
+        vars(self).pop("_templates", None)
+
     @cached_property
     def hashes(self) -> dict[str, str]:
         """The SHA-256 of each template in force, by its name."""

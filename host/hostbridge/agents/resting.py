@@ -31,6 +31,9 @@ class Resting:
         self._closing: dict[Agent, asyncio.Task[None]] = {}
         self._tasks = Tasks()
 
+    def configure(self, most: int, saved_bytes: int) -> None:
+        self._most, self._saved_bytes = most, saved_bytes
+
     def add(self, agent: Agent, belongings: Belongings) -> None:
         self.dismiss(agent, save=False)
         self._agents[agent] = belongings

@@ -13,36 +13,26 @@ import sys
 from typing import Any
 
 from hostbridge_protocol import envelopes, values
-from hostbridge_protocol.envelopes import Envelope
-from hostbridge_protocol.errors import HostError
 
 from ..broker import printing
-from ..broker.backlog import Send
-from ..broker.port import Port
-from ..config import ConfigError, sources
+from ..config import Config, ConfigError, sources
 from ..kernels.approvals import KernelAsker
 from ..kernels.bridge import Bridge
 from ..processes.streams import PacketStream
+from ..records.events import SettingsChanged
 from ..runtimes.here import PersonPort
 from ..util.secrets import redact
 from . import leaving
+from .gate import Gate
 from .host import Host
 
 
-class _Misconfigured:
-    """Answers every request with what is wrong, since nobody reads this process's log."""
-
-    def __init__(self, error: ConfigError) -> None:
-        self._reply = values.pack(
-            envelopes.failure(HostError(f"{redact(str(error))}. Fix it and restart the kernel", "config_error"))
-        )
-
-    def submit(self, call_id: str, data: Envelope, send: Send) -> None:
-        send(call_id, self._reply)
-
-    def cancel(self, call_id: str) -> None: ...
-
-    def cancel_all(self) -> None: ...
+async def _open_host(exits: contextlib.AsyncExitStack, asker: KernelAsker) -> Host:
+    try:
+        return await exits.enter_async_context(Host(sources.load(), approver=asker.approve))
+    except ConfigError as error:  # nobody reads this log; each cell tries again, and is told
+        logging.getLogger("hostbridge").error("%s", redact(str(error)))
+        return await exits.enter_async_context(Host(sources.Loaded(Config(), []), approver=asker.approve))
 
 
 async def serve(lifeline: socket.socket) -> None:
@@ -53,21 +43,18 @@ async def serve(lifeline: socket.socket) -> None:
     leaving.watch(lifeline)
     async with contextlib.AsyncExitStack() as exits:
         exits.callback(leaving.soon)
-        port: Port
-        host = None
-        try:
-            host = await exits.enter_async_context(Host(sources.load(), approver=asker.approve))
-            port = PersonPort(host.broker, host.here)
-            greeting = {"skills": host.skills.index(with_folders=True), "keys": host.key_variables}
-        except ConfigError as error:
-            logging.getLogger("hostbridge").error("%s", redact(str(error)))
-            port, greeting = _Misconfigured(error), {}
+        host = await _open_host(exits, asker)
         if (details := await heard.get()) is None:
             return
-        bridge = Bridge(values.loads(details.text), port, {**greeting, "if_vacant": True})
-        bridge.on_answer, asker.tell = asker.hear, bridge.tell
-        if host:
-            host.warm_up()
+
+        def greeting() -> dict[str, Any]:
+            return {"skills": host.skills.index(with_folders=True), "keys": host.key_variables, "follows_file": True}
+
+        port = PersonPort(Gate(host.broker, host.settings), host.here)
+        bridge = Bridge(values.loads(details.text), port, {**greeting(), "if_vacant": True})
+        bridge.on_answer, asker.tell, host.settings.ask = asker.hear, bridge.tell, asker.ask
+        host.events.listen(SettingsChanged, lambda _: bridge.tell(envelopes.event("greeting", greeting())))
+        host.warm_up()
         await heard.get()
         bridge.close()
 

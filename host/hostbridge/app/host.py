@@ -23,6 +23,7 @@ from ..broker.caller import Caller
 from ..broker.handler import collect
 from ..broker.plan import granted
 from ..broker.table import Table
+from ..config import MB, Config
 from ..config.sources import LOCAL_FILE, Loaded
 from ..handlers.agents import Agents
 from ..handlers.batches import KeptWork
@@ -40,26 +41,23 @@ from ..handlers.refinement import Refinement
 from ..handlers.runtime import RuntimeNeeds
 from ..handlers.sandbox import Runs
 from ..handlers.session import Housekeeping
+from ..handlers.settings import Settings
 from ..handlers.skills import SkillFiles
 from ..handlers.waits import CellEnds
 from ..models.base import Model
 from ..models.calls import ModelCalls
 from ..models.catalog import Catalog
 from ..models.ledger import Ledger
-from ..processes import confinement, descriptors, recipes
+from ..processes import confinement, descriptors
 from ..processes.schemas import SchemaChecker
-from ..processes.template import ForkTemplate
-from ..records.events import Events
+from ..records.events import Events, SettingsChanged
 from ..records.rows import SessionRow
 from ..reports.cell_views import CellViews
 from ..reports.record import of_agent
 from ..reports.stalls import Stalls
 from ..runtimes.admission import RuntimeAdmission
 from ..runtimes.here import HereRuntime
-from ..runtimes.libraries import Libraries
-from ..runtimes.local import Lend, LocalRuntimes
-from ..runtimes.runtime import Runtimes
-from ..sandbox.run.service import Sandboxes
+from ..runtimes.local import Lend
 from ..skills.catalog import Skills
 from ..store.batches import Batches
 from ..store.contexts import Contexts
@@ -67,9 +65,16 @@ from ..store.recall import StoredReplies
 from ..store.recorder import Recorder
 from ..store.store import Store, new_session_id
 from ..util import paths, secrets
+from ..util.tasks import close_all
+from .places import Places
 
 # What a resume takes from the session's record. None of it is secret.
 RESUMED_SETTINGS = {"model", "agents", "budget", "features", "models"}
+_FEATURES = ("observe", "compact", "refine", "goals", "heartbeats", "messages")  # in the order of their hooks
+_KEEP_THEIR_REACH = (
+    "Agents and conversations that have begun keep the files, network and memory that they had. "
+    "`%%chat --new` begins one under the new settings."
+)
 
 _log = logging.getLogger("hostbridge")
 
@@ -97,16 +102,16 @@ class Host:
         self.config = config = descriptors.fitted(loaded.config)
         self.resumed = resumed
         self.folder = os.path.abspath(folder or os.curdir)  # where the person's cells run
-        self.key_variables = [named.api_key_env for named in config.models.named.values() if named.api_key_env]
-        secrets.also_in(self.key_variables)
-        self._loaded = loaded
-        self._sources = [*config.handlers, *handlers]
+        self.key_variables: list[str] = []
+        self._note_keys()
+        self._handlers = list(handlers)
+        self._sources = [*config.handlers, *self._handlers]
         self._exits = contextlib.AsyncExitStack()
 
         self.events = events = Events()
         self.store = store = Store(resumed.session.id if resumed else new_session_id())
         if record:
-            Recorder(store, events, loaded.config.model_dump(mode="json", include=RESUMED_SETTINGS, exclude_none=True))
+            Recorder(store, events, _resumed(loaded.config))
         self.contexts = Contexts(store.folder, events)
 
         self.table = Table(collect(self._sources))
@@ -122,24 +127,12 @@ class Host:
         self.models = ModelCalls(config, self.catalog, self.ledger, events, store.committed, StoredReplies(store))
 
         self.schemas = SchemaChecker()
-        self.policy = self._policy()
-        self.kernel_template = ForkTemplate(recipes.kernels())
-        imports = config.agents.imports  # which the person's kernel does not get
-        self.agents_template = ForkTemplate(recipes.kernels(imports)) if imports else self.kernel_template
+        self.policy = self._policy(loaded)
         self.keeper = Keeper(config.agents, self.policy, self.contexts, store.session_id)
-        cluster = None
-        if config.cluster.ray_address:
-            from ..cluster.placement import Cluster
+        self.runtimes = Places(config, self.policy, self.schemas, lend_kernels)
+        self.kernel_template, self.sandboxes = self.runtimes.kernel_template, self.runtimes.sandboxes
 
-            cluster = Cluster(config, self.policy)
-        self.sandboxes = Sandboxes(config.sandbox, self.schemas, cluster)
-        libraries = Libraries() if imports is None else None
-        local = LocalRuntimes(
-            self.agents_template, self.policy, self.sandboxes, config.agents.cell_timeout_s, lend_kernels, libraries
-        )
-        self.runtimes: Runtimes = cluster.runtimes(local) if cluster else local
-
-        runtimes = RuntimeAdmission(config.agents.runtime, self.sandboxes.images)
+        runtimes = RuntimeAdmission(config.agents, self.sandboxes.images)
         self.admission = Admission(
             config, self.catalog, self.ledger, self.schemas, runtimes, self.contexts, self.skills
         )
@@ -167,18 +160,21 @@ class Host:
             self.tree, self.admission, self.briefings, self.keeper, store, events, self.folder, of_agent
         )
         self.stalls = Stalls(events)
-        self.families += self._families(prompts)
-        built_in = [describe, *(entry for family in self.families for entry in family.handlers())]
-        self.table.update(built_in=collect(built_in, check=False))
+        self.settings = Settings(self.tree.agents, loaded, self.catalog, self._apply, self._hint)
+        self._hint(loaded.hint)
+        self._always = list(self._families(prompts))
+        self._features: dict[str, Family] = {}
+        self._servers, self._mcp_config = self._mcp(config), config.mcp
+        self._offer()
 
     async def __aenter__(self) -> Self:
-        templates = {self.kernel_template, self.agents_template}
         if not self.is_recorded:
             self._exits.callback(self.contexts.leave_no_trace)
         # Left in reverse: callers first, then what they use, and the store last of all.
-        parts: list[Any] = [self.store, self.contexts, self.catalog, self.schemas, *templates, self.sandboxes]
-        for part in (*parts, *self.families, self.runtimes, self.tree, self.broker):
-            self._exits.push_async_callback(part.close)
+        self._exits.push_async_callback(close_all, self.store, self.contexts, self.catalog, self.schemas)
+        self._exits.push_async_callback(self.runtimes.close_the_rest)
+        self._exits.push_async_callback(lambda: close_all(*self._always, *self._features.values(), *self._servers))
+        self._exits.push_async_callback(close_all, self.runtimes, self.tree, self.broker)
         self._exits.callback(self.tree.suspend)
         try:
             await self.tree.open(self.resumed is not None)
@@ -191,7 +187,7 @@ class Host:
             await self._exits.aclose()
             raise
         for problem in self.problems():
-            if problem != self._loaded.hint:
+            if problem != self.settings.loaded.hint:
                 _log.warning("%s", problem)
         return self
 
@@ -215,11 +211,12 @@ class Host:
             if not grant.startswith("mcp.") and not any(granted(name, [grant]) for name in names)
         ]
         reported = (problem for family in self.families for problem in family.problems())
-        return [*filter(None, [self._loaded.hint]), *self.skills.problems, *reported, *idle, *self.catalog.problems()]
+        return [*self.skills.problems, *reported, *idle, *self.catalog.problems()]
 
     def _families(self, prompts: Prompts) -> Iterator[Family]:
         """Their order is the order of their hooks."""
-        config, agents, features = self.config, self.tree.agents, self.config.features
+        config, agents = self.config, self.tree.agents
+        yield self.settings
         yield (kept := KeptWork(agents, Batches(self.store), self.folder))
         yield (maps := Agents(self.tree, self.admission, self.store, self.events, kept, self._tools_digest))
         yield Experiments(
@@ -235,33 +232,101 @@ class Host:
             self.models,
             self.ledger,
             self.events,
-            config.agents.max_model_calls_in_flight,
             self.schemas,
             prompts,
             kept,
         )
         yield RuntimeNeeds(agents, self.contexts)
-        yield Runs(agents, self.sandboxes, config.agents.grants)
+        yield Runs(agents, self.sandboxes, config.agents)
         yield Housekeeping(agents, self.skills, self._status, self._reload)
         yield SkillFiles(agents, self.skills, prompts)
-        if features.observe:
-            yield Observation(agents, self.store)
-        if features.compact:
-            yield Compaction(agents)
-        if features.refine:
-            yield Refinement(agents, self.store, self.broker.approvals, prompts)
-        if features.goals:
-            yield Goals(agents, prompts)
-        if features.heartbeats:
-            from ..handlers.heartbeats import Heartbeats
 
-            yield Heartbeats(agents, prompts)
-        if features.messages:
-            yield Messages(agents, prompts)
-        if config.mcp:
-            from ..handlers.mcp import McpServers
+    def _feature(self, name: str) -> Family:
+        agents, prompts = self.tree.agents, self.briefings.prompts
+        match name:
+            case "observe":
+                return Observation(agents, self.store)
+            case "compact":
+                return Compaction(agents)
+            case "refine":
+                return Refinement(agents, self.store, self.broker.approvals, prompts)
+            case "goals":
+                return Goals(agents, prompts)
+            case "messages":
+                return Messages(agents, prompts)
+        from ..handlers.heartbeats import Heartbeats
 
-            yield McpServers(agents, config.mcp, self.table, self.schemas)
+        return Heartbeats(agents, prompts)
+
+    def _mcp(self, config: Config) -> list[Family]:
+        if not config.mcp:
+            return []
+        from ..handlers.mcp import McpServers
+
+        return [McpServers(self.tree.agents, config.mcp, self.table, self.schemas)]
+
+    def _offer(self) -> None:
+        """Make the families, and the table's built-in handlers, those that the configuration asks for."""
+        wanted = [name for name in _FEATURES if getattr(self.config.features, name)]
+        self._features |= {name: self._feature(name) for name in wanted if name not in self._features}
+        families = [*self._always, *(self._features[name] for name in wanted), *self._servers]
+        built_in = [describe, *(entry for family in families for entry in family.handlers())]
+        self.table.update(built_in=collect(built_in, check=False))
+        self.families[:] = families
+
+    async def load_own(self, config: Config) -> None:
+        """Make the handlers, skills and MCP servers those of `config`. If a handler file is broken, nothing changes."""
+        sources = [*config.handlers, *self._handlers]
+        self.table.update(own=collect(sources, reload=True))
+        self._sources = sources
+        self.skills.load(config.skills, self._handler_files())
+        if config.mcp != self._mcp_config:
+            await close_all(*self._servers)
+            self.table.update(tools=())
+            self._servers, self._mcp_config = self._mcp(config), config.mcp
+            for family in self._servers:
+                await family.start()
+
+    async def _apply(self, loaded: Loaded) -> list[str]:
+        """Put a configuration in force. What has begun goes on as it began, and nothing that was spent is forgotten."""
+        config, new, known = self.config, descriptors.fitted(loaded.config), self.problems()
+        if loaded.found != self.settings.loaded.found:  # else only the model is new
+            await self.load_own(new)
+        last = config.model_copy(deep=True)
+        try:
+            config.take_over(new)
+            policy = self._policy(loaded)
+            self._offer()
+            self.runtimes.configure(config, policy)
+        except Exception:
+            config.take_over(last)
+            await self.load_own(config)
+            self._offer()
+            raise
+        self._note_keys()
+        self.catalog.configure(new_default=config.model != last.model)
+        self.models.configure(config)
+        self.briefings.prompts.configure(config.agents.templates)
+        self.lives.resting.configure(config.agents.max_live, config.agents.saved_mb * MB)
+        self.broker.approvals.expires_s = config.approval.expires_s
+        edited = {key: limit for key, limit in config.budget if limit != getattr(last.budget, key)}
+        self.ledger.change(self.ledger.budget.model_copy(update=edited))  # `budget.set` holds for the others
+        notes = [problem for problem in self.problems() if problem not in known]
+        if policy._replace(hidden=[]) != self.policy._replace(hidden=[]) and len(self.tree.agents) > 1:
+            notes.append(_KEEP_THEIR_REACH)
+        self.keeper.configure(policy, self.tree.agents)
+        self.policy = policy
+        self.events.publish(SettingsChanged(_resumed(loaded.config.model_copy(update={"budget": self.ledger.budget}))))
+        if config.model != last.model:
+            self.warm_up()
+        return notes
+
+    def _hint(self, hint: str) -> None:
+        self.table.hint = self.catalog.hint = hint
+
+    def _note_keys(self) -> None:
+        self.key_variables += [named.api_key_env for named in self.config.models.named.values() if named.api_key_env]
+        secrets.also_in(self.key_variables)
 
     def _status(self) -> dict[str, Any]:
         return {
@@ -292,13 +357,17 @@ class Host:
         files = {getattr(getattr(function, "__code__", None), "co_filename", "") for function in functions}
         return [Path(file) for file in {*files, *map(str, self._sources)} if file.endswith(".py")]
 
-    def _policy(self) -> confinement.Policy:
+    def _policy(self, loaded: Loaded) -> confinement.Policy:
         from jupyter_core.paths import jupyter_runtime_dir
 
         agents = self.config.agents
-        secret = [paths.home(), paths.cache(), paths.user_config().parent, LOCAL_FILE, *self._loaded.files]
+        secret = [paths.home(), paths.cache(), paths.user_config().parent, LOCAL_FILE, *loaded.files]
         code = [*self._handler_files(), *self.config.skills, *filter(None, [agents.templates])]
         hidden = [*secret, *self.skills.evals(), Path(jupyter_runtime_dir())]
         return confinement.make_policy(
             agents.read, agents.write, agents.network, agents.memory_mb, agents.scratch_mb, hidden, code
         )
+
+
+def _resumed(config: Config) -> dict[str, Any]:
+    return config.model_dump(mode="json", include=RESUMED_SETTINGS, exclude_none=True)

@@ -230,6 +230,7 @@ class Broker:
         if entry is None or (entry.audience == "top" and self.caller.depth):
             causes = self._table.absences.items() if self.caller.is_person else ()
             why = "".join(f": {cause}" for start, cause in causes if name.startswith(start))
+            why += f". {self._table.hint}" if self._table.hint and self.caller.is_person else ""
             return HostError(f'host request type "{name}" is not available in this session{why}', "not_available")
         if entry.audience not in self.caller.audiences:
             whom = "the person's own cells" if entry.audience == "person" else "cells, and not for a Run"

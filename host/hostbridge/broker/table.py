@@ -19,6 +19,7 @@ class Table:
         self.guidance: Mapping[str, str] = {}
         self.absences: Mapping[str, str] = {}
         self.failures: dict[str, str] = {}  # where each handler last raised for a caller who is not told that
+        self.hint = ""  # for the person: why a handler that they expect may be missing
 
     def update(
         self,

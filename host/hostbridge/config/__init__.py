@@ -188,6 +188,12 @@ class Config(Section):
     mcp: dict[Annotated[str, Field(pattern=r"^[A-Za-z][\w-]*$")], McpServerConfig] = {}
     cluster: ClusterConfig = Field(default_factory=ClusterConfig)
 
+    def take_over(self, new: "Config") -> None:
+        """Become `new`. The host's parts hold this object and two of its sections, so those change in place."""
+        vars(self.agents).update(vars(new.agents))
+        vars(self.models).update(vars(new.models))
+        vars(self).update(vars(new), agents=self.agents, models=self.models)
+
 
 S = TypeVar("S", bound=BaseModel)
 
@@ -199,7 +205,21 @@ def validated(section: type[S], settings: object, origin: str = "the configurati
         # The values stay out of the message: one may be a token.
         problems = (
             f"{'.'.join(map(str, item['loc']))}: "
-            + ("no such setting" if item["type"] == "extra_forbidden" else item["msg"].removeprefix("Value error, "))
+            + (
+                _unknown(item["loc"])
+                if item["type"] == "extra_forbidden"
+                else item["msg"].removeprefix("Value error, ")
+            )
             for item in error.errors()
         )
         raise ConfigError(f"{origin} is not valid: {'; '.join(problems)}") from None
+
+
+def _unknown(place: tuple[int | str, ...]) -> str:
+    from difflib import get_close_matches
+
+    key = str(place[-1])
+    if len(place) > 1 and key in Config.model_fields:
+        return f"no such setting (`{key}` belongs above the first [section])"
+    names = {name for section in Section.__subclasses__() for name in section.model_fields} - {key}
+    return "no such setting" + "".join(f" (is it `{name}`?)" for name in get_close_matches(key, names, 1, 0.8))

@@ -4,6 +4,8 @@ import hashlib
 import logging
 import os
 import re
+import shlex
+import sys
 import tomllib
 import unicodedata
 from collections.abc import Mapping, Sequence
@@ -18,31 +20,56 @@ LOCAL_FILE = Path("hostbridge.toml")
 _log = logging.getLogger("hostbridge")
 
 
+class Found(NamedTuple):
+    """Each file is read once, so that what was checked is what is used."""
+
+    file: Path | None = None
+    data: bytes = b""
+    untrusted: bytes | None = None  # the content of the folder's own file, if that was passed over
+
+
+class Search(NamedTuple):
+    """Where a caller wants its configuration from. `base` lies under everything else, and its lists are kept beside
+    those of the layers above."""
+
+    file: Path | None = None
+    overrides: Sequence[Mapping[str, Any]] = ()
+    base: Path | None = None
+
+
 class Loaded(NamedTuple):
     config: Config
     files: list[Path]
     hint: str = ""  # why an expected setting may be missing
+    search: Search = Search()
+    found: Found | None = None
 
 
 def load(file: Path | None = None, overrides: Sequence[Mapping[str, Any]] = (), base: Path | None = None) -> Loaded:
-    """`base` lies under everything else, and its lists are kept beside those of the layers above."""
-    hint = ""
-    data = None
+    search = Search(file, overrides, base)
+    loaded = build(search, find(search))
+    if loaded.hint:
+        _log.warning("%s", loaded.hint)
+    return loaded
+
+
+def find(search: Search) -> Found:
+    file, untrusted = search.file, None
     if file is None and os.environ.get("HOSTBRIDGE_CONFIG"):
         file = Path(os.environ["HOSTBRIDGE_CONFIG"])
     if file is None and LOCAL_FILE.is_file():
-        # Read once, so that what was checked is what is used.
-        data = _read(LOCAL_FILE)
-        if _trust_mark(LOCAL_FILE, data).exists():
-            file = LOCAL_FILE
-        else:
-            data = None
-            if base is None or not LOCAL_FILE.samefile(base):
-                hint = f"{LOCAL_FILE.absolute()} is ignored until you read it and run `hostbridge trust`."
-                _log.warning(hint)
+        if _trust_mark(LOCAL_FILE, data := _read(LOCAL_FILE)).exists():
+            return Found(LOCAL_FILE, data)
+        if search.base is None or not LOCAL_FILE.samefile(search.base):
+            untrusted = data
     if file is None and paths.user_config().is_file():
         file = paths.user_config()
-    settings = _parse(file, _read(file) if data is None else data) if file else {}
+    return Found(file, _read(file) if file else b"", untrusted)
+
+
+def build(search: Search, found: Found) -> Loaded:
+    file, overrides, base = found.file, search.overrides, search.base
+    settings = _parse(file, found.data) if file else {}
     settings = before_overrides = _merge(settings, _from_environment())
     for layer in overrides:
         settings = _merge(settings, layer)
@@ -53,16 +80,30 @@ def load(file: Path | None = None, overrides: Sequence[Mapping[str, Any]] = (), 
     except ConfigError:
         validated(Config, before_overrides, "a HOSTBRIDGE_* variable")  # each file was valid by itself
         raise
-    return Loaded(config, [path.absolute() for path in (file, base) if path], hint)
+    return Loaded(config, [path.absolute() for path in (file, base) if path], _hint(found), search, found)
 
 
-def trust(file: Path) -> Config:
+def check(file: Path, data: bytes) -> Config:
+    """What the file says. Nothing that it names is opened or run."""
+    return validated(Config, _parse(file, data), str(file))
+
+
+def trust(file: Path, data: bytes | None = None) -> Config:
     """Accept this content at this place. The same text elsewhere would name other files."""
-    data = _read(file)
-    config = validated(Config, _parse(file, data), str(file))
+    data = _read(file) if data is None else data
+    config = check(file, data)
     paths.private_folder("trusted")
     _trust_mark(file, data).write_text(f"{file.resolve()}\n")
     return config
+
+
+def _hint(found: Found) -> str:
+    if found.untrusted is None:
+        return ""
+    file = LOCAL_FILE.absolute()
+    what = f"The edit to {file}" if found.file == LOCAL_FILE else str(file)
+    command = shlex.join([sys.executable, "-P", "-m", "hostbridge", "trust", str(file)])
+    return f"{what} is ignored until you read it and run `{command}`, or %trust in a notebook."
 
 
 def _trust_mark(file: Path, data: bytes) -> Path:
@@ -78,6 +119,7 @@ def _read(file: Path) -> bytes:
 
 
 def _parse(file: Path, data: bytes) -> dict[str, Any]:
+    file = file.absolute()
     try:
         settings = tomllib.loads(text := data.decode("utf-8-sig"))
     except UnicodeDecodeError:
@@ -85,7 +127,7 @@ def _parse(file: Path, data: bytes) -> dict[str, Any]:
     except tomllib.TOMLDecodeError as error:
         raise ConfigError(f"{file} is not valid TOML: {error}{_pasted(text, str(error))}") from None
     validated(Config, settings, str(file))
-    _anchor(settings, file.parent.absolute())
+    _anchor(settings, file.parent)
     return settings
 
 

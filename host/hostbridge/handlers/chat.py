@@ -63,6 +63,7 @@ class Chat(Family):
         self._store = store
         self._talks = talks
         self._here = here
+        self._defaults: dict[str, str | None] = {}  # the session's model at each conversation's last turn
 
     @handler("chat.open", audience="person")
     async def open(self, name: str, ctx: Context, new: bool = False, model: str | None = None) -> Opened:
@@ -104,6 +105,10 @@ class Chat(Family):
             approve = self._admission.config.chat.approve
             runtime = None if here is None else partial(HereRuntime, self._here, ctx.emit, approve)
             letter = Letter(text, Turn(text=text), copies, list(map(plain.image, images or ())), runtime)
+            default = self._admission.catalog.default
+            if not model and agent.spec.model == self._defaults.get(agent.id) != default:
+                model = default  # it had no model of its own, and the person has chosen another since
+            self._defaults[agent.id] = default
             if model:
                 agent.spec = agent.spec.model_copy(update={"model": await self._admission.model(model, None)})
             agent.new_files.clear()

@@ -49,7 +49,6 @@ class Models(Family):
         calls: ModelCalls,
         ledger: Ledger,
         events: Events,
-        in_flight: int,
         schemas: SchemaChecker,
         prompts: Prompts,
         kept: KeptWork,
@@ -59,7 +58,6 @@ class Models(Family):
         self._calls = calls
         self._ledger = ledger
         self._events = events
-        self._in_flight = in_flight
         self._schemas = schemas
         self._prompts = prompts
         self._kept = kept
@@ -124,7 +122,7 @@ class Models(Family):
             with waiting(self._events, ctx, calls=len(missing), kept=len(prompts) - len(missing), fresh=fresh) as wait:
                 left = iter(missing)
                 async with asyncio.TaskGroup() as workers:
-                    for _ in missing[: self._in_flight]:
+                    for _ in missing[: self._calls.most_in_flight]:
                         workers.create_task(work(agent.account(wait), left, batch))
         return replies
 
@@ -152,7 +150,7 @@ class Models(Family):
         if agent.spec is None:
             return await self._calls.complete(name, account, prompt)
         if agent not in self._queues:
-            self._queues[agent] = asyncio.Semaphore(self._in_flight)
+            self._queues[agent] = asyncio.Semaphore(self._calls.most_in_flight)
         async with self._queues[agent]:
             left = self._ledger.budget.calls - self._ledger.usage.calls
             if agent.usage.calls >= max(left, _FREE_CALLS):

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +15,7 @@ from ..broker.context import Context
 from ..broker.handler import Handler, handler
 from ..broker.plan import granted
 from ..broker.signatures import OpenSignature
+from ..config import AgentsConfig
 from ..sandbox.run.admission import RunRequest
 from ..sandbox.run.arriving import IDLE_S
 from ..sandbox.run.service import Requester, Sandboxes
@@ -67,10 +68,10 @@ class _OpenRun:
 
 
 class Runs(Family):
-    def __init__(self, agents: Mapping[str, Agent], sandboxes: Sandboxes, grants: Sequence[str]) -> None:
+    def __init__(self, agents: Mapping[str, Agent], sandboxes: Sandboxes, config: AgentsConfig) -> None:
         super().__init__(agents)
         self._sandboxes = sandboxes
-        self._grants = grants
+        self._config = config
         self._open: dict[tuple[str | None, str], _OpenRun] = {}
 
     def handlers(self) -> list[Handler]:
@@ -129,7 +130,7 @@ class Runs(Family):
         return self._open[ctx.agent_id, handle]
 
     def _caller(self, ctx: Context) -> Requester:
-        config, grants = self._sandboxes.config, self._grants
+        config, grants = self._sandboxes.config, self._config.grants
         if not ctx.caller.is_person:
             # An agent's Runs get the workspace's source and the native backend only by a grant.
             workspace = config.workspace

@@ -12,7 +12,7 @@ OnText = Callable[[str], None]
 TOOL_DESCRIPTION = "Run Python in your persistent runtime, and see what it prints."
 TOOL_SCHEMA = {"type": "object", "properties": {"code": {"type": "string"}}, "required": ["code"]}
 NAMING = (
-    'OpenAI\'s own models are "openai:NAME", Ollama\'s are "ollama:NAME" with OLLAMA_BASE_URL, and those of other '
+    'OpenAI\'s own models are "openai:NAME", Ollama\'s are "ollama:NAME", and those of other '
     'compatible servers are "openai-chat:NAME" with OPENAI_BASE_URL.'
 )
 

@@ -73,17 +73,25 @@ class ModelCalls:
         self, config: Config, catalog: Catalog, ledger: Ledger, events: Events, commit: Commit, recall: Recall
     ) -> None:
         self._config = config.models
-        self._most_in_flight = config.agents.max_model_calls_in_flight
+        self.most_in_flight = config.agents.max_model_calls_in_flight
         self._catalog = catalog
         self._ledger = ledger
         self._events = events
         self._commit = commit
         self._replays = Replays(recall, config.models.replay_cache)
         self._prefixes = prefixes.Prefixes()
-        self._slots = asyncio.Semaphore(self._most_in_flight)
+        self._slots = asyncio.Semaphore(self.most_in_flight)
         self._model_slots: dict[str, asyncio.Semaphore] = {}
         self._governors: dict[str, Governor] = {}
         self._caps: dict[str, Caps] = collections.defaultdict(Caps)
+
+    def configure(self, config: Config) -> None:
+        """Calls that are waiting keep their place in the queues that they have joined."""
+        self._replays.everywhere = config.models.replay_cache
+        self._model_slots.clear()
+        self._caps.clear()
+        if self.most_in_flight != (most := config.agents.max_model_calls_in_flight):
+            self.most_in_flight, self._slots, self._governors = most, asyncio.Semaphore(most), {}
 
     async def complete(self, name: str, account: Account, prompt: Prompt, on_text: OnText | None = None) -> Reply:
         """A caller with no `on_text` holds no conversation, and so is never given an interim reply."""
@@ -301,7 +309,7 @@ class ModelCalls:
             self._events.publish(Stalled(remote or name, what, seconds))
 
         if (remote or name) not in self._governors:
-            self._governors[remote or name] = Governor(self._most_in_flight, on_wait, cautious=remote is not None)
+            self._governors[remote or name] = Governor(self.most_in_flight, on_wait, cautious=remote is not None)
         return self._governors[remote or name]
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -25,19 +25,33 @@ _COMMON = ("temperature", "max_output_tokens", "context_tokens", "images")
 
 class Catalog:
     def __init__(self, config: Config, given: Model | None, hint: str) -> None:
-        self.default = given.name if given else config.model
-        self.names = list(dict.fromkeys(filter(None, [self.default, *config.models.named, *config.models.allowed])))
-        if config.agents.sub_model:
-            self.allow(config.agents.sub_model)
         self._settings: dict[str, NamedModel] = {}
         self._visions: dict[str, Vision] = {}
         self._config = config
-        self._hint = hint
+        self.hint = hint
         self._given = given
         self._opening: dict[str, asyncio.Task[Model]] = {}
         self._activity: Callable[[], object] | None = None
         self._tasks = Tasks()
         self._windows: dict[str, asyncio.Task[int | None]] = {}
+        self._replaced: list[asyncio.Task[Model]] = []  # calls in flight may still be using them
+        self._former: set[str] = set()
+        self._name_models(given.name if given else config.model)
+
+    def configure(self, new_default: bool) -> None:
+        """The configuration has changed. An agent that has a model keeps it, even if it is no longer named."""
+        self._former.update(self.names)
+        earlier, self._settings = self._settings, {}
+        self._name_models(self._config.model if new_default else self.default)
+        self.reopen([name for name in self.names if earlier.get(name) != self.settings(name)])
+        self._settings = earlier | self._settings
+
+    def reopen(self, names: Iterable[str] | None = None) -> None:
+        """Later calls get new clients, which read their keys anew."""
+        for name in list(self._opening if names is None else names):
+            self._replaced += filter(None, [self._opening.pop(name, None)])
+            self._visions.pop(name, None)
+            self._windows.pop(name, None)
 
     def choose(self, wanted: str | None) -> str:
         """The full name of an allowed model. `wanted` may leave out the provider."""
@@ -45,9 +59,9 @@ class Catalog:
             return self.default
         if not self.names or wanted is None:
             raise HostError(
-                'no model is set. Put model = "anthropic:NAME", "openai:NAME", "ollama:NAME", "openai-chat:NAME" (a '
-                'compatible server) or "local:ID" in hostbridge.toml, or set HOSTBRIDGE_MODEL; export the provider\'s '
-                f"key, such as OPENAI_API_KEY; then restart the kernel. {self._hint}".strip(),
+                'no model is set. Run `%model anthropic:NAME` in a cell, or put model = "anthropic:NAME" in '
+                "hostbridge.toml or HOSTBRIDGE_MODEL and export its key. Others are openai:NAME, ollama:NAME, "
+                f"openai-chat:NAME (a compatible server) and local:ID. {self.hint}".strip(),
                 "no_model",
             )
         if len(matches := self._matches(wanted)) != 1:
@@ -103,7 +117,7 @@ class Catalog:
     def for_callee(self, wanted: str | None, caller: AgentSpec | None) -> str:
         """The model of a child or a plain call. The person has no spec."""
         default = (caller.sub_model or self._config.agents.sub_model or caller.model) if caller else None
-        return self.choose(wanted or default)
+        return default if default and not wanted and default in self._former else self.choose(wanted or default)
 
     async def open(self, name: str, priced: bool = False) -> Model:
         opening, self._activity = self._start(name), None
@@ -138,9 +152,15 @@ class Catalog:
 
     async def close(self) -> None:
         await self._tasks.close()
-        for opening in list(self._opening.values()):
+        for opening in [*self._replaced, *self._opening.values()]:
             if not opening.cancelled() and not opening.exception():
                 await opening.result().close()
+
+    def _name_models(self, default: str | None) -> None:
+        config, self.default = self._config, default
+        self.names = list(dict.fromkeys(filter(None, [default, *config.models.named, *config.models.allowed])))
+        if config.agents.sub_model:
+            self.allow(config.agents.sub_model)
 
     def _matches(self, wanted: str) -> list[str]:
         return [wanted] if wanted in self.names else [name for name in self.names if name.partition(":")[2] == wanted]
@@ -161,7 +181,7 @@ class Catalog:
         if (variable := settings.api_key_env) and not os.environ.get(variable):
             return (
                 f"models.named.{name}.api_key_env names {variable}, which is not set; export it where the host "
-                "starts, and restart it"
+                f"starts, or run `%model {name}` to be asked for it"
             )
         return None
 

@@ -13,6 +13,7 @@ from . import progress
 from .base import ModelError
 
 _NO_KEY = "no-key"
+_OLLAMA = "http://localhost:11434/v1"  # where it listens unless it is told otherwise
 
 
 class Endpoint:
@@ -26,6 +27,8 @@ class Endpoint:
         settings, options = self._settings, dict[str, Any]()
         if settings.base_url:  # the provider's usual key is not for another server
             options |= {"base_url": settings.base_url, "api_key": _NO_KEY}
+        elif kind == "ollama" and not os.environ.get("OLLAMA_BASE_URL"):
+            options["base_url"] = _OLLAMA
         if variable := settings.api_key_env:
             options["api_key"] = os.environ[variable]
         if kind.startswith("gateway/") and not options:

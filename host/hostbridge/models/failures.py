@@ -130,7 +130,7 @@ def _advice(name: str, said: str, status: int | None, error: Exception, setting:
     if provider == "openai-chat" and _WRONG_API.search(said):
         return f'Set model = "openai:{bare}". {NAMING}'
     if status == 401:
-        return f"The key was refused: set {setting('key')} to a valid one where the host starts, and restart it."
+        return f"The key was refused: give another with `%model --key`, or set {setting('key')} where the host starts."
     if status == 402 or isinstance(error, exceptions.ModelQuotaExceededError):
         return "The account is out of credit or over its quota: add some at the provider."
     if status == 403:

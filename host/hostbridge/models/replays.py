@@ -19,7 +19,7 @@ class Recall(Protocol):
 class Replays:
     def __init__(self, recall: Recall, everywhere: bool) -> None:
         self._recall = recall
-        self._everywhere = everywhere
+        self.everywhere = everywhere
         self._asked: collections.Counter[str] = collections.Counter()
         self._unanswered: dict[str, list[int]] = {}
         self._recalled: collections.Counter[tuple[str, str, float]] = collections.Counter()
@@ -55,4 +55,4 @@ class Replays:
             self._recalled[place] += 1
             if found := await self._recall.of_agent(*place, self._recalled[place] - 1):
                 return found
-        return await self._recall.by_key(key) if self._everywhere else None
+        return await self._recall.by_key(key) if self.everywhere else None

@@ -148,6 +148,10 @@ class BudgetChanged(NamedTuple):
     limits: dict[str, float]
 
 
+class SettingsChanged(NamedTuple):
+    resumed: dict[str, Any]  # those that a resume takes from the record
+
+
 class CallDispatching(NamedTuple):
     """The handler is about to start. It does not if a listener raises."""
 
@@ -186,6 +190,7 @@ Event = (
     | PromptFailed
     | Stalled
     | BudgetChanged
+    | SettingsChanged
     | CallDispatching
     | CallSettled
     | RunStage

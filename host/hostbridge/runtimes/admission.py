@@ -5,16 +5,17 @@ from typing import NamedTuple
 from hostbridge_protocol.errors import HostError
 from hostbridge_protocol.runs import RuntimeName
 
+from ..config import AgentsConfig
 from ..processes import confinement
 from ..sandbox.run.images import Images
 
 
 class RuntimeAdmission(NamedTuple):
-    configured: RuntimeName | None
+    config: AgentsConfig
     images: Images
 
     def default(self) -> RuntimeName:
-        return self.configured or ("sandbox" if confinement.why_not() else "kernel")
+        return self.config.runtime or ("sandbox" if confinement.why_not() else "kernel")
 
     def admit(self, wanted: RuntimeName | None, image: str | None = None, sandboxed: bool = False) -> RuntimeName:
         """`sandboxed` says that the caller is itself in a guest, and so may not get out of one."""

@@ -43,6 +43,7 @@ class Recorder:
             events.ModelCallStarted: self._model_call_started,
             events.ModelCallEnded: self._model_call_ended,
             events.BudgetChanged: self._budget,
+            events.SettingsChanged: self._settings,
             events.CallDispatching: self._dispatching,
             events.CallSettled: self._settled,
         }
@@ -130,6 +131,9 @@ class Recorder:
         if event.error:
             self._write(_FAILURE, [event.agent_id, event.id, time.time(), Json(event.error._asdict())])
         self._store.write_latest(("UPDATE sessions SET seconds = ? WHERE id = ?", (event.seconds, self._session_id)))
+
+    def _settings(self, event: events.SettingsChanged) -> None:
+        self._write("UPDATE sessions SET settings = ? WHERE id = ?", (json.dumps(event.resumed), self._session_id))
 
     def _budget(self, event: events.BudgetChanged) -> None:
         sql = "UPDATE sessions SET settings = json_set(settings, '$.budget', json(?)) WHERE id = ?"

@@ -47,3 +47,10 @@ async def despite_cancellation(work: Coroutine[Any, Any, T]) -> T:
         with contextlib.suppress(asyncio.CancelledError):
             await asyncio.wait([task])
     return task.result()
+
+
+async def close_all(*parts: Any) -> None:
+    """In reverse, and each one even if another fails."""
+    async with contextlib.AsyncExitStack() as exits:
+        for part in parts:
+            exits.push_async_callback(part.close)

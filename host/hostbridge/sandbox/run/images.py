@@ -38,6 +38,10 @@ class Images:
         else:
             self._files[name] = file
 
+    def release_all(self) -> None:
+        for name in list(self._files):
+            self.release(name)
+
     def release(self, name: str) -> None:
         """Runs that have started on it go on."""
         if file := self._files.pop(name, None):

@@ -37,8 +37,16 @@ class Sandboxes:
         self._runs: dict[Run, asyncio.Future[None]] = {}
         # A set of slots for each depth: a Run may wait for a child whose own Runs must then get their turn.
         self._slots: dict[int, asyncio.Semaphore] = collections.defaultdict(
-            lambda: asyncio.Semaphore(config.max_parallel)
+            lambda: asyncio.Semaphore(self.config.max_parallel)
         )
+
+    def configure(self, config: SandboxConfig, backends: "Backends") -> None:
+        """For the Runs that start from now on. Closing the former backends is the caller's job."""
+        if config.max_parallel != self.config.max_parallel:
+            self._slots.clear()
+        if config.packages != self.config.packages or config.memory_mb < self.config.memory_mb:
+            self.images.release_all()  # they are the memory of another guest
+        self.config, self.backends = config, backends
 
     async def run(
         self,
