@@ -83,6 +83,7 @@ def test_evals_as_other_tools_save_them_are_the_same_cases(skill, encoding):
     clean = evals.cases(skill)
     text = json.dumps(EVALS, indent=2).replace("assertions", "expectations").replace("evals/files/", r"evals\\files\\")
     text = text.replace('"The answer is polite"', '{"text": "The answer is polite", "type": "llm"}')
+    text = text.replace('"files"', '"Files"').replace("expected_output", "expectedOutput")
     (skill / evals.FILE).write_text(text, encoding, newline="\r\n")
     assert evals.cases(skill) == clean
 
@@ -91,7 +92,7 @@ def test_evals_as_other_tools_save_them_are_the_same_cases(skill, encoding):
     ("text", "words"),
     [
         ('{"evals": [],}', "is not JSON.*line 1"),
-        ('{"evals": [{"Prompt": "x"}]}', r"evals.*0.*prompt"),
+        ('{"evals": [{"question": "x"}]}', r"evals.*0.*prompt"),
         ('{"evals": [{"prompt": "x"}]}', "nothing to grade by"),
         ('{"evals": [{"prompt": "x", "expected_output": "y", "files": ["gone.csv"]}]}', "there is no .*gone.csv"),
         ('{"evals": [{"prompt": "x", "expected_output": "y", "files": ["../private"]}]}', "not inside the skill"),

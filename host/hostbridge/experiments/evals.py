@@ -4,7 +4,8 @@ import json
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, ValidationError
+from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, ValidationError, model_validator
+from pydantic.alias_generators import to_snake
 
 from hostbridge_protocol.data import folders
 
@@ -24,7 +25,18 @@ def _sentence(assertion: Any) -> Any:
 _Text = Annotated[str, Field(pattern=r"\S")]
 
 
-class _Eval(BaseModel):
+class _Written(BaseModel):
+    """Unknown keys are other tools' own, so one of ours in another spelling must not pass for one."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _plain_keys(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {to_snake(key.strip()).replace(" ", "_"): value for key, value in given.items()}
+
+
+class _Eval(_Written):
     id: int | str | None = None
     name: str | None = None
     prompt: _Text
@@ -35,7 +47,7 @@ class _Eval(BaseModel):
     )
 
 
-class _Evals(BaseModel):
+class _Evals(_Written):
     evals: Annotated[list[_Eval], Field(min_length=1)]
 
 
