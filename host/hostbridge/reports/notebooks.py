@@ -48,7 +48,7 @@ class Notebook:
         self._record = record
         self._agent = agent
         self._facts = record.agent(agent)
-        self._calls = list(record.model_calls(agent.id))
+        self._calls = list(record.model_calls(agent.id, apart=True))
         state = record.history.state(agent.id)
         self._elsewhere = set(Elsewhere.model_validate_json(state.get(Elsewhere.__name__, "{}")).cells)
         self._arrivals = _arrivals(Given.model_validate_json(state.get(Given.__name__, "{}")))
@@ -104,10 +104,9 @@ class Notebook:
         starts = [cell["started"] for cell in cells]
         for call in self._calls:
             if "messages" in call.get("prompt", ()):
-                plain_calls[bisect.bisect(starts, call["started"])].append(_call(call))
+                plain_calls[bisect.bisect(starts, call["started"])].append(call)
         for failed in self._facts.get("failed_prompts", ()):
-            unanswered = _quotation("Prompt with no answer", failed["prompt"]), _quotation("Error", failed["message"])
-            plain_calls[bisect.bisect(starts, failed["time"])].insert(0, "\n\n".join(unanswered))
+            plain_calls[bisect.bisect(starts, failed["time"])].append(failed)
         yield from _calls(plain_calls[0])
         recorded = ([*self._cell(cell), *_calls(plain_calls[at])] for at, cell in enumerate(cells, 1))
         for message in map(Message.from_dict, self._facts["messages"]):
@@ -155,15 +154,18 @@ def _arrivals(given: Given) -> dict[int, list[tuple[str, str | None]]]:
     return found
 
 
-def _calls(calls: list[str]) -> Iterator[Data]:
-    if calls:
+def _calls(calls: list[Data]) -> Iterator[Data]:
+    """Those that were made during one cell, after the prompts that were left with no answer."""
+    if calls := sorted(calls, key=lambda call: "position" not in call):
         more = [f"The other {len(calls) - _CALLS_SHOWN:,} are in the export's `record.json`."]
-        shown = "\n\n---\n\n".join([*calls[:_CALLS_SHOWN], *(more if len(calls) > _CALLS_SHOWN else ())])
-        yield _markdown(_folded(f"Plain model calls ({len(calls):,})", shown))
+        shown = "\n\n---\n\n".join([*map(_call, calls[:_CALLS_SHOWN]), *(more if len(calls) > _CALLS_SHOWN else ())])
+        yield _markdown(_folded(f"Plain model calls ({sum('model' in call for call in calls):,})", shown))
 
 
 def _call(call: Data) -> str:
     prompt = call["prompt"]
+    if "position" in call:
+        return f"{_quotation('Prompt with no answer', prompt)}\n\n{_quotation('Error', call['message'])}"
     parts = [_fenced(json.dumps(settings(call), ensure_ascii=False))]
     parts += [_quotation("System", prompt["system"])] * bool(prompt["system"])
     for message in map(Message.from_dict, prompt["messages"]):

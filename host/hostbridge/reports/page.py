@@ -29,7 +29,7 @@ from .record import Data, Record, is_step, settings, setup
 _VIEWER = Path(__file__).with_name("viewer")
 _TEXT_CHARS = 400_000
 _ALL_CHARS, _TEXT_CHARS_AFTERWARDS = 100_000_000, 2000  # a browser holds a few times that
-_LINE_CHARS, _SHARED_CHARS = 200, 30
+_LINE_CHARS, _SHARED_CHARS = 200, 12
 _PAGE = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; base-uri 'none'; form-action 'none'; \
@@ -88,7 +88,7 @@ class _Data:
 
     def _agent(self, agent: AgentRow) -> Data:
         record = self._record
-        facts, calls = record.agent(agent, apart=True), list(record.model_calls(agent.id))
+        facts, calls = record.agent(agent, apart=True), list(record.model_calls(agent.id, apart=True))
         task, outcome = facts["task"] or {}, record.outcome(agent) if agent.spec else ""
         times, context = record.history.message_times(agent.id), task.get("context")
         messages = [self._message(said) | {"started": at} for said, at in zip(facts["messages"], times, strict=False)]
@@ -193,7 +193,7 @@ def _items(siblings: list[AgentRow], redact: Callable[[str], str]) -> Iterator[t
     prompts = collections.Counter(spec.prompt for spec in specs.values())
     shown = {prompt: redact(prompt) for prompt in prompts}
     shared = os.path.commonprefix(list(shown.values())) if len(shown) > 1 else ""  # noqa: RUF071
-    start = max(shared.rfind(" "), shared.rfind("\n")) + 1 if len(shared) > _SHARED_CHARS else 0
+    start = shared[:-_SHARED_CHARS].replace("\n", " ").rfind(" ") + 1  # a few words lead up to the difference
     for agent_id, spec in specs.items():
         item = "…" * bool(start) + one_line(shown[spec.prompt][start:], _LINE_CHARS)
         if spec.context and contexts[spec.context.handle] <= prompts[spec.prompt]:

@@ -97,13 +97,13 @@ class Record:
         if failed := [one._asdict() for one in history.failed_prompts(agent.id)]:
             data["failed_prompts"] = failed
         data = self.clean(data)
-        return data if apart else data | {"messages": [Message.from_dict(one).to_dict() for one in data["messages"]]}
+        return data if apart else data | {"messages": _joined(data["messages"])}
 
-    def model_calls(self, agent_id: str | None = None) -> Iterator[Data]:
+    def model_calls(self, agent_id: str | None = None, apart: bool = False) -> Iterator[Data]:
         for row in self.history.model_calls(self.session_id, agent_id):
             call = self.clean(_model_call(row))
-            for message in call.get("prompt", {}).get("messages", ()):
-                message.setdefault("text", "".join(part for part in message.get("parts", ()) if isinstance(part, str)))
+            if not apart and "messages" in (prompt := call.get("prompt", {})):
+                prompt["messages"] = _joined(prompt["messages"])
             yield call
 
     def outcome(self, agent: AgentRow) -> str:
@@ -181,6 +181,10 @@ def _redacted(data: Any, redact: Callable[[str], str], is_answer: bool = False) 
         name = redact(key) if is_answer else key
         found[f"{name} {at}" if name in found else name] = _redacted(item, redact, is_answer or key == "answer")
     return found
+
+
+def _joined(messages: list[Data]) -> list[Data]:
+    return [Message.from_dict(message).to_dict() for message in messages]
 
 
 def _rejoined(parts: list[Any], redact: Callable[[str], str]) -> list[Any]:

@@ -1,6 +1,5 @@
 """What an agent's calls of `rlm` came to. In its exported notebook the kernel's `replaying.py` answers from these."""
 
-import base64
 import hashlib
 from collections.abc import Iterator
 from typing import Any
@@ -9,6 +8,7 @@ from hostbridge_protocol import contexts
 
 from ..agents.agent import Turn
 from ..models.plain import readings_of
+from ..records.messages import Message
 from ..records.rows import AgentRow
 from .record import Data, Record
 
@@ -36,17 +36,16 @@ def of_plain_calls(calls: list[Data], failed_prompts: list[Data]) -> list[Data]:
         prompt, reply = call.get("prompt", {}), call.get("reply")
         if "messages" not in prompt or not reply or reply.get("truncated") or not reply["text"].strip():
             continue
-        first, *mending = prompt["messages"]
-        earlier = found.setdefault(digest := _hash(first["text"]), [])
-        if mending and (refused := next((one for one in earlier if one["text"] == mending[-2]["text"]), None)):
+        first, *mending = map(Message.from_dict, prompt["messages"])
+        earlier = found.setdefault(digest := _hash(first.text), [])
+        if mending and (refused := next((one for one in earlier if one["text"] == mending[-2].text), None)):
             earlier.remove(refused)
-        images = (base64.b64decode(part[1]) for part in first.get("parts", ()) if not isinstance(part, str))
         schema, system = prompt.get("output_schema"), prompt["system"]
         options = {"model": call["model"], **{key: prompt.get(key) for key in _OF_A_CALL}}
         earlier.append(
             {
                 "prompt": digest,
-                "given": [hashlib.sha256(image).hexdigest() for image in images],
+                "given": [hashlib.sha256(image.data).hexdigest() for image in first.images],
                 # The last paragraph then asks for the schema.
                 "options": options | {"system": system if schema is None else system.rpartition("\n\n")[0]},
                 "text": reply["text"],

@@ -66,15 +66,18 @@ function stepView(step, agent, isWanted) {
 // Steps that overlap in time get lanes of their own.
 function timeline(agent) {
   const axis = axisOf(agent.steps.map((step) => spanOf(step, agent)));
+  const timed = agent.steps.filter((step) => step.kind !== "prompt");
   const lanes = [];
-  for (const step of agent.steps) {
+  for (const step of timed) {
     const free = lanes.find((lane) => endOf(lane.at(-1), agent) <= step.started);
     if (free) free.push(step);
     else if (lanes.length < MOST_LANES) lanes.push([step]);
     else lanes[1 + (step.number % (MOST_LANES - 1))].push(step);
   }
   const drawn = lanes.map((lane) => element("div.lane", null, bars(lane, agent, axis, 1)));
-  return labelled(`Timeline · ${axis.label}`, element("div.lanes", null, drawn));
+  const [shown, all] = [drawn.reduce((sum, lane) => sum + lane.childElementCount, 0), timed.length];
+  const sample = shown < all ? ` · ${number(shown)} of ${number(all)} bars, the failed and the longest first` : "";
+  return labelled(`Timeline · ${axis.label}${sample}`, element("div.lanes", null, drawn));
 }
 
 function stepsView(agent, wanted) {

@@ -159,6 +159,7 @@ function titleOf(step) {
 // Where they are too many for that, the longest and a failed one stand for all in their place.
 function bars(steps, agent, axis, least) {
   const seconds = (step) => endOf(step, agent) - step.started;
+  steps = steps.filter((step) => step.kind !== "prompt");
   if (steps.length * least > 50) {
     const places = Map.groupBy(steps, (step) => Math.floor(Math.min(axis.place(step.started), 99.9) / (2 * least)));
     const longest = (some) => some.reduce((a, b) => (seconds(b) > seconds(a) ? b : a));

@@ -65,10 +65,11 @@ function excerpt(text) {
 function rowView(agent, at) {
   const why = view.why.get(agent);
   const isShown = why === undefined || [agent.item, agent.name].includes(why);
-  const outcome = isShown ? (agent.status !== "completed" && agent.troubles[0]?.message) || agent.gist : excerpt(why);
+  const ending = agent.troubles.find((one) => ["failed", "stopped"].includes(one.kind));
+  const outcome = isShown ? (ending?.message ?? agent.gist) : excerpt(why);
   const indent = { paddingLeft: `${ORDERS[view.order] ? 0 : 14 * agent.depth}px` };
   const life = agent.status && element("span.life", { style: extent(view.axis, agent.from, agent.to) });
-  const hadErrors = agent.status === "completed" && agent.troubles.length > 0;
+  const hadErrors = !ending && agent.troubles.length > 0;
   const onclick = (event) => {
     if (!event.target.closest("a")) location.hash = address(agent);
   };
