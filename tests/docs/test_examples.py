@@ -11,11 +11,14 @@ from model_server import ModelServer
 from support import ROOT
 
 MODEL = "openai-chat:scripted"
+LAB = 'python3 -m venv .venv && .venv/bin/pip install ".[lab]" && .venv/bin/jupyter lab notebooks\n'
 
 # The only blocks that these tests do not run, by their page and their start, with what does.
 ELSEWHERE = {
     ("README.md", "python3 -m venv .venv && .venv/bin/pip install . "): ".ci/installs, and test_notebooks.py",
     ("README.md", 'python3 -m venv .venv && .venv/bin/pip install ".[test]"'): ".ci/run",
+    ("README.md", LAB): ".ci/run installs that extra, and the browser tests start JupyterLab",
+    ("docs/tutorial.md", LAB): "it is the README's",
     ("CONTRIBUTING.md", "python3 -m venv .venv"): ".ci/run installs the same extras",
     ("docs/architecture.md", " JupyterLab, nbclient"): "it is a diagram",
     ("docs/guarantees.md", "HOSTBRIDGE_TEST_SOAK=1"): "test_faults.py is its short form",
@@ -32,6 +35,7 @@ TO_RUN = {
 @pytest.fixture(scope="module")
 async def provider():
     async with ModelServer() as server:
+        server.keyless = ["/v1/chat/completions"]
         yield server
 
 

@@ -37,6 +37,7 @@ class ModelServer:
         self.dialect = dialect or Dialect()  # of the chat format
         self.context_tokens = None  # in place of the model's own
         self.listed = None  # what the list of models says of the one model, if there is such a list
+        self.keyless = []  # the paths that ask for no key, like a local server's
         self.clock = time.monotonic  # of limits, caches and overloads
         self.requests = []
         self.rejected = []
@@ -105,7 +106,8 @@ class ModelServer:
         return self._reply(api, asked, written, bill)
 
     def _admit(self, api, request):
-        api.authenticate(request.headers, KEY)
+        if request.path not in self.keyless:
+            api.authenticate(request.headers, KEY)
         if self._overloaded_until is not None and self.clock() < self._overloaded_until:
             raise api.overloaded()
         asked = api.read(_parse(request.body, api.strict))
