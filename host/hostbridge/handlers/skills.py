@@ -14,7 +14,7 @@ from ..broker.handler import handler
 from ..skills.catalog import Skills, Versions
 from ..skills.folder import TOO_LARGE, Skill
 
-_MOST_LISTED = 40
+_MOST_LISTED = 25
 
 
 class SkillFiles(Family):

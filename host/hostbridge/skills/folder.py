@@ -57,7 +57,7 @@ def read(folder: Path, private: Collection[Path] = (), unnamed: str | None = Non
         parts = _FRONT_MATTER.fullmatch(file.read_text("utf-8-sig"))
     except UnicodeDecodeError:
         raise ValueError(f"{file.name} is not UTF-8 text; save it as UTF-8") from None
-    if not parts or not isinstance(facts := _parsed(parts[1], flaws), dict):
+    if not parts or not isinstance(facts := _parsed(parts[1].replace("\N{NO-BREAK SPACE}", " "), flaws), dict):
         raise ValueError(f"{file.name} must begin with `name:` and `description:` between two `---` lines")
     facts = {str(key).lower(): value for key, value in facts.items()}
     name, description = facts.get("name"), facts.get("description")
