@@ -8,12 +8,13 @@ import time
 from mcp.server.auth import provider
 from mcp.server.auth.middleware.auth_context import get_access_token
 from mcp.server.auth.settings import AuthSettings, ClientRegistrationOptions
-from mcp.server.mcpserver import MCPServer
+from mcp.server.mcpserver import Context, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
-from mcp.shared.auth import OAuthToken
+from mcp.shared.auth import OAuthClientInformationFull, OAuthToken
 from mcp.types import CallToolResult, ImageContent, ToolAnnotations
 
 STATIC_TOKEN = "static-token-0123456789"
+CLIENT_SECRET = "client-secret-0123456789"
 
 
 class Authority:
@@ -23,6 +24,12 @@ class Authority:
         self.clients, self.codes, self.refreshes = {}, {}, {}
         self.tokens = {STATIC_TOKEN: provider.AccessToken(token=STATIC_TOKEN, client_id="static", scopes=[])}
         self.issued = 0
+        self.clients["fixed"] = OAuthClientInformationFull(
+            client_id="fixed",
+            client_secret=CLIENT_SECRET,
+            redirect_uris=[f"http://localhost:{os.environ.get('CALLBACK_PORT', 1)}/callback"],
+            token_endpoint_auth_method="client_secret_post",
+        )
 
     async def get_client(self, client_id):
         return self.clients.get(client_id)
@@ -87,6 +94,11 @@ def main(mode, port=0):
     def chart(png: str) -> CallToolResult:
         image = ImageContent(type="image", data=png, mime_type="image/png")
         return CallToolResult(content=[image], structured_content={"points": 3})
+
+    @server.tool()
+    async def grow(ctx: Context) -> None:
+        server.add_tool(add, name="grown")
+        await ctx.notify_tools_changed()
 
     @server.tool()
     def refuse() -> str:

@@ -59,8 +59,9 @@ async def test_a_reload_drops_a_deleted_function_and_says_what_it_cannot_take(op
     __import__("the_programs")
     session = await open_session(["by_name"])
     write(tmp_path, {"by_name.py": first, "the_programs.py": "x = 1"})
-    await value(session, "%reload_skills")
+    said = (await session.execute("%reload_skills")).transcript()
     assert (await failure(session, "await host.second()"))[0] == "not_available"
+    assert "the_programs.py has changed, but keeps its old code" in said
 
 
 def test_an_exit_on_import_is_an_error_with_its_line(tmp_path):
@@ -77,6 +78,8 @@ async def test_only_the_person_is_told_where_a_handler_raised(open_session, tmp_
     assert "broker" not in message
     task = "try: await host.divide()\nexcept HostError as error: finish(str(error))"
     assert await session.ask(task) == '"divide" raised ZeroDivisionError: division by zero'
+    (problem,) = (await value(session, "await host_request('host.status')"))["problems"]
+    assert 'sums.py", line 3, in divide' in problem
 
 
 @pytest.mark.slow

@@ -20,10 +20,15 @@ def secret(monkeypatch):
     monkeypatch.setenv("MY_SECRET", "stdio-secret-0123456789")
 
 
-@pytest.fixture
-async def url():
+def free_port():
     with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+        return free.getsockname()[1]
+
+
+@pytest.fixture
+async def url(monkeypatch):
+    port = free_port()
+    monkeypatch.setenv("CALLBACK_PORT", str(free_port()))
 
     def listening():
         with socket.socket() as probe:
@@ -52,6 +57,8 @@ async def test_a_stdio_servers_tools_are_typed_stubs_behind_the_broker(open_sess
     assert (await failure(session, "await host.mcp.begin_login(server='demo')"))[0] == "not_available"
     response = await session.sandbox.run("print(await host.mcp.demo.add_up(a=1)); await host.mcp.demo.refuse()")
     assert (response.stdout, response.error.code) == ("2\n", "denied")
+    await value(session, "await host.mcp.demo.grow()")
+    await until(lambda: "mcp.demo.grown" in session._host.table.plan.handlers)
 
 
 @pytest.mark.slow
@@ -96,7 +103,7 @@ async def test_no_header_or_address_crosses_the_bridge(open_session, url):
 
 @pytest.mark.slow
 async def test_oauth_logs_in_refreshes_and_is_remembered(open_session, url):
-    mcp = {"web": {"url": url, "oauth": True}}
+    mcp = {"web": {"type": "http", "url": url}}
     session = await open_session(mcp=mcp)
     assert "begin_login" in (await failure(session, "await host.mcp.list_tools(server='web')"))[2]
     login = await value(session, "await host.mcp.begin_login(server='web')")
@@ -110,3 +117,18 @@ async def test_oauth_logs_in_refreshes_and_is_remembered(open_session, url):
     assert await value(await open_session(mcp=mcp), "await host.mcp.web.add_up(a=1)") == 2
     (stored,) = Path(os.environ["HOSTBRIDGE_HOME"], "logins").iterdir()
     assert stat.S_IMODE(stored.stat().st_mode) == 0o600
+
+
+@pytest.mark.slow
+async def test_oauth_with_a_registered_client_and_a_wrong_token(open_session, url, monkeypatch):
+    monkeypatch.setenv("APP_SECRET", mcp_server.CLIENT_SECRET)
+    oauth = {"clientId": "fixed", "clientSecret": "${APP_SECRET}", "callbackPort": int(os.environ["CALLBACK_PORT"])}
+    wrong = {"url": url, "headers": {"Authorization": "Bearer wrong-0123456789"}}
+    session = await open_session(mcp={"web": {"url": url, "oauth": oauth}, "wrong": wrong})
+    assert "refused its credentials (HTTP 401)" in (await failure(session, "await host.mcp.wrong.add_up(a=1)"))[2]
+    login = await value(session, "await host.mcp.begin_login(server='web')")
+    assert "client_id=fixed" in login["url"]
+    async with httpx2.AsyncClient(follow_redirects=True) as browser:
+        await browser.get(login["url"])
+    await until(lambda: "mcp.web.add_up" in session._host.table.plan.handlers)
+    assert await value(session, "await host.mcp.web.expire_tokens(); await host.mcp.web.add_up(a=1)") == 2

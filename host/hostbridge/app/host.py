@@ -1,8 +1,6 @@
 """The host of one session: its parts, put together. No part sees this whole; each is given what it uses."""
 
 import contextlib
-import hashlib
-import inspect
 import logging
 import os
 from collections.abc import Iterable, Iterator
@@ -22,7 +20,6 @@ from ..broker.broker import Broker
 from ..broker.caller import Caller
 from ..broker.handler import collect
 from ..broker.plan import granted
-from ..broker.table import Table
 from ..config import MB, Config
 from ..config.sources import LOCAL_FILE, Loaded
 from ..handlers.agents import Agents
@@ -66,6 +63,7 @@ from ..store.recorder import Recorder
 from ..store.store import Store, new_session_id
 from ..util import paths, secrets
 from ..util.tasks import close_all
+from .own import Own
 from .places import Places
 
 # What a resume takes from the session's record. None of it is secret.
@@ -104,8 +102,6 @@ class Host:
         self.folder = os.path.abspath(folder or os.curdir)  # where the person's cells run
         self.key_variables: list[str] = []
         self._note_keys()
-        self._handlers = list(handlers)
-        self._sources = [*config.handlers, *self._handlers]
         self._exits = contextlib.AsyncExitStack()
 
         self.events = events = Events()
@@ -114,9 +110,10 @@ class Host:
             Recorder(store, events, _resumed(loaded.config))
         self.contexts = Contexts(store.folder, events)
 
-        self.table = Table(collect(self._sources))
+        self.schemas = SchemaChecker()
         self.skills = Skills(store.folder, self.folder)
-        self.skills.load(config.skills, self._handler_files())
+        self.own = Own(config, handlers, self.skills, self.schemas)
+        self.table = self.own.table
         person = Caller("person", (resumed and resumed.person_id) or new_agent_id())
         self.broker = Broker(
             self.table, Approvals(approver, config.approval.expires_s), person, events, store.committed
@@ -126,7 +123,6 @@ class Host:
         self.ledger = Ledger(config.budget, events)
         self.models = ModelCalls(config, self.catalog, self.ledger, events, store.committed, StoredReplies(store))
 
-        self.schemas = SchemaChecker()
         self.policy = self._policy(loaded)
         self.keeper = Keeper(config.agents, self.policy, self.contexts, store.session_id)
         self.runtimes = Places(config, self.policy, self.schemas, lend_kernels)
@@ -164,7 +160,6 @@ class Host:
         self._hint(loaded.hint)
         self._always = list(self._families(prompts))
         self._features: dict[str, Family] = {}
-        self._servers, self._mcp_config = self._mcp(config), config.mcp
         self._offer()
 
     async def __aenter__(self) -> Self:
@@ -173,7 +168,7 @@ class Host:
         # Left in reverse: callers first, then what they use, and the store last of all.
         self._exits.push_async_callback(close_all, self.store, self.contexts, self.catalog, self.schemas)
         self._exits.push_async_callback(self.runtimes.close_the_rest)
-        self._exits.push_async_callback(lambda: close_all(*self._always, *self._features.values(), *self._servers))
+        self._exits.push_async_callback(lambda: close_all(*self._always, *self._features.values()))
         self._exits.push_async_callback(close_all, self.runtimes, self.tree, self.broker)
         self._exits.callback(self.tree.suspend)
         try:
@@ -211,14 +206,14 @@ class Host:
             if not grant.startswith("mcp.") and not any(granted(name, [grant]) for name in names)
         ]
         reported = (problem for family in self.families for problem in family.problems())
-        return [*self.skills.problems, *reported, *idle, *self.catalog.problems()]
+        return [*reported, *idle, *self.catalog.problems()]
 
     def _families(self, prompts: Prompts) -> Iterator[Family]:
         """Their order is the order of their hooks."""
         config, agents = self.config, self.tree.agents
         yield self.settings
         yield (kept := KeptWork(agents, Batches(self.store), self.folder))
-        yield (maps := Agents(self.tree, self.admission, self.store, self.events, kept, self._tools_digest))
+        yield (maps := Agents(self.tree, self.admission, self.store, self.events, kept, self.own.digest))
         yield Experiments(
             self.tree, self.admission, self.store, self.events, self.keeper, prompts, kept, maps, of_agent
         )
@@ -240,6 +235,7 @@ class Host:
         yield Runs(agents, self.sandboxes, config.agents)
         yield Housekeeping(agents, self.skills, self._status, self._reload)
         yield SkillFiles(agents, self.skills, prompts)
+        yield self.own.among(agents)
 
     def _feature(self, name: str) -> Family:
         agents, prompts = self.tree.agents, self.briefings.prompts
@@ -258,40 +254,20 @@ class Host:
 
         return Heartbeats(agents, prompts)
 
-    def _mcp(self, config: Config) -> list[Family]:
-        if not config.mcp:
-            return []
-        from ..handlers.mcp import McpServers
-
-        return [McpServers(self.tree.agents, config.mcp, self.table, self.schemas)]
-
     def _offer(self) -> None:
         """Make the families, and the table's built-in handlers, those that the configuration asks for."""
         wanted = [name for name in _FEATURES if getattr(self.config.features, name)]
         self._features |= {name: self._feature(name) for name in wanted if name not in self._features}
-        families = [*self._always, *(self._features[name] for name in wanted), *self._servers]
+        families = [*self._always, *(self._features[name] for name in wanted)]
         built_in = [describe, *(entry for family in families for entry in family.handlers())]
         self.table.update(built_in=collect(built_in, check=False))
         self.families[:] = families
-
-    async def load_own(self, config: Config) -> None:
-        """Make the handlers, skills and MCP servers those of `config`. If a handler file is broken, nothing changes."""
-        sources = [*config.handlers, *self._handlers]
-        self.table.update(own=collect(sources, reload=True))
-        self._sources = sources
-        self.skills.load(config.skills, self._handler_files())
-        if config.mcp != self._mcp_config:
-            await close_all(*self._servers)
-            self.table.update(tools=())
-            self._servers, self._mcp_config = self._mcp(config), config.mcp
-            for family in self._servers:
-                await family.start()
 
     async def _apply(self, loaded: Loaded) -> list[str]:
         """Put a configuration in force. What has begun goes on as it began, and nothing that was spent is forgotten."""
         config, new, known = self.config, descriptors.fitted(loaded.config), self.problems()
         if loaded.found != self.settings.loaded.found:  # else only the model is new
-            await self.load_own(new)
+            await self.own.load(new)
         last = config.model_copy(deep=True)
         try:
             config.take_over(new)
@@ -300,7 +276,7 @@ class Host:
             self.runtimes.configure(config, policy)
         except Exception:
             config.take_over(last)
-            await self.load_own(config)
+            await self.own.load(config)
             self._offer()
             raise
         self._note_keys()
@@ -340,30 +316,21 @@ class Host:
             "problems": self.problems(),
         }
 
-    def _reload(self) -> None:
-        """Agents and Runs that have started keep their Plans. If a handler file is broken, nothing changes."""
-        self.table.update(own=collect(self._sources, reload=True))
-        self.skills.load(self.config.skills, self._handler_files())
-
-    def _tools_digest(self) -> bytes:
-        digest = hashlib.sha256(repr(self.config.agents.grants).encode())
-        for file in sorted(self._handler_files()) if self.config.agents.grants else ():
-            with contextlib.suppress(OSError):
-                digest.update(file.read_bytes())
-        return digest.digest()
-
-    def _handler_files(self) -> list[Path]:
-        functions = (inspect.unwrap(entry.function) for entry in self.table.own.values())
-        files = {getattr(getattr(function, "__code__", None), "co_filename", "") for function in functions}
-        return [Path(file) for file in {*files, *map(str, self._sources)} if file.endswith(".py")]
+    async def _reload(self) -> list[str]:
+        left = await self.own.reload()
+        if (policy := self._policy(self.settings.loaded)) != self.policy:  # there is a new file to hide
+            self.runtimes.configure(self.config, policy)
+            self.keeper.configure(policy, self.tree.agents)
+            self.policy = policy
+        return left
 
     def _policy(self, loaded: Loaded) -> confinement.Policy:
         from jupyter_core.paths import jupyter_runtime_dir
 
         agents = self.config.agents
         secret = [paths.home(), paths.cache(), paths.user_config().parent, LOCAL_FILE, *loaded.files]
-        code = [*self._handler_files(), *self.config.skills, *filter(None, [agents.templates])]
-        hidden = [*secret, *self.skills.evals(), Path(jupyter_runtime_dir())]
+        code = [*self.own.handler_files(), *self.config.skills, *filter(None, [agents.templates])]
+        hidden = [*secret, *self.own.secret_files, *self.skills.evals(), Path(jupyter_runtime_dir())]
         return confinement.make_policy(
             agents.read, agents.write, agents.network, agents.memory_mb, agents.scratch_mb, hidden, code
         )

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import click
 
-from ..config import sources
+from ..config import mcp, sources
 from .common import FILE, PATH, brief_errors, echo
 
 
@@ -40,6 +40,9 @@ def trust(file: Path) -> None:
     with brief_errors():
         config = sources.trust(file)
     echo(f"Trusted {file.absolute()} until it changes.")
-    commands = [" ".join([server.command, *server.args]) for server in config.mcp.values() if server.command]
+    servers = (mcp.read(config.mcp_config)[0] | config.mcp).values()
+    commands = [
+        " ".join([server.command, *server.args]) for server in servers if server.command and not server.disabled
+    ]
     for code in (*config.handlers, *commands):
         echo(f"  It runs: {code}")

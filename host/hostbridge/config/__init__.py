@@ -1,12 +1,14 @@
 """Every setting and its default. docs/configuration.md says what each one means."""
 
 from pathlib import Path
-from typing import Annotated, Literal, Self, TypeVar
+from typing import Annotated, Literal, TypeVar
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from hostbridge_protocol.errors import HostError
 from hostbridge_protocol.runs import RuntimeName as RuntimeName
+
+from .mcp import McpServerConfig, McpSource, unwrapped
 
 MB = 1 << 20
 
@@ -150,26 +152,6 @@ class SandboxConfig(Section):
         return self.workspace or WorkspaceConfig()
 
 
-class McpServerConfig(Section):
-    command: str | None = None
-    args: list[str] = []
-    env: dict[str, str] = {}
-    cwd: Location | None = None
-    url: str | None = None
-    headers: dict[str, str] = {}
-    oauth: bool = False
-    approval: bool = False
-    timeout_s: Amount = 300
-
-    @model_validator(mode="after")
-    def _one_transport(self) -> Self:
-        if (self.command is None) == (self.url is None):
-            raise ValueError("give either `command` or `url`")
-        if self.oauth and self.url is None:
-            raise ValueError("`oauth` needs a `url`")
-        return self
-
-
 class ClusterConfig(Section):
     ray_address: str | None = None
 
@@ -185,7 +167,8 @@ class Config(Section):
     chat: ChatConfig = Field(default_factory=ChatConfig)
     features: FeaturesConfig = Field(default_factory=FeaturesConfig)
     sandbox: SandboxConfig = Field(default_factory=SandboxConfig)
-    mcp: dict[Annotated[str, Field(pattern=r"^[A-Za-z][\w-]*$")], McpServerConfig] = {}
+    mcp: Annotated[dict[Annotated[str, Field(min_length=1)], McpServerConfig], BeforeValidator(unwrapped)] = {}
+    mcp_config: McpSource | list[McpSource] = []
     cluster: ClusterConfig = Field(default_factory=ClusterConfig)
 
     def take_over(self, new: "Config") -> None:
@@ -221,5 +204,8 @@ def _unknown(place: tuple[int | str, ...]) -> str:
     key = str(place[-1])
     if len(place) > 1 and key in Config.model_fields:
         return f"no such setting (`{key}` belongs above the first [section])"
-    names = {name for section in Section.__subclasses__() for name in section.model_fields} - {key}
+    if place in (("mcpServers",), ("mcp_servers",)):
+        return "no such setting (write [mcp.NAME], with the same keys)"
+    sections: list[type[BaseModel]] = [*Section.__subclasses__(), McpServerConfig]
+    names = {name for section in sections for name in section.model_fields} - {key}
     return "no such setting" + "".join(f" (is it `{name}`?)" for name in get_close_matches(key, names, 1, 0.8))

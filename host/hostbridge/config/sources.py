@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..util import paths
-from . import Config, ConfigError, validated
+from . import Config, ConfigError, mcp, validated
 
 LOCAL_FILE = Path("hostbridge.toml")
 
@@ -133,6 +133,8 @@ def _parse(file: Path, data: bytes) -> dict[str, Any]:
 
 def _pasted(text: str, error: str) -> str:
     """What a copy from a web page brings along. The line itself stays out of the message: it may hold a token."""
+    if re.search(r'^[\s{]*"(?:mcpServers|servers)"\s*:', text, re.MULTILINE) and "mcp_config" not in text:
+        return "; put JSON from another tool between the quotes of mcp_config = '''...''', above the first [section]"
     if not (place := re.search(r"line (\d+), column (\d+)", error)):
         return ""
     rest = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :]
@@ -157,9 +159,11 @@ def _anchor(settings: dict[str, Any], folder: Path) -> None:
     anchor(settings, "skills")
     anchor(settings.get("agents", {}), "read", "write", "templates")
     anchor(settings.get("sandbox", {}).get("workspace", {}), "source", "publish_to")
-    for server in settings.get("mcp", {}).values():
-        if "command" in server:
-            server["cwd"] = absolute(server.get("cwd", "."))
+    for server in mcp.unwrapped(settings.get("mcp", {})).values():
+        server["folder"] = absolute(server.get("folder", "."))
+    if "mcp_config" in settings:
+        sources = mcp.as_list(settings["mcp_config"])
+        settings["mcp_config"] = [absolute(str(one)) if mcp.is_a_file(one) else one for one in sources]
 
 
 def _from_environment() -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """`host.status` and `host.reload`: the session itself, for the person who runs it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from ..agents.agent import Agent
@@ -10,10 +10,11 @@ from ..broker.handler import handler
 from ..skills.catalog import Skills
 
 Status = Callable[[], dict[str, Any]]
+Reload = Callable[[], Awaitable[list[str]]]
 
 
 class Housekeeping(Family):
-    def __init__(self, agents: Mapping[str, Agent], skills: Skills, status: Status, reload: Callable[[], None]) -> None:
+    def __init__(self, agents: Mapping[str, Agent], skills: Skills, status: Status, reload: Reload) -> None:
         super().__init__(agents)
         self._skills = skills
         self._status = status
@@ -33,6 +34,6 @@ class Housekeeping(Family):
 
     @handler("host.reload", effect="workspace_read", audience="person")
     async def reload(self) -> dict[str, Any]:
-        """Read the skills and the handler files again. `%reload_skills` calls this."""
-        self._reload()
-        return {"skills": self._skills.index(with_folders=True), "problems": self._status()["problems"]}
+        """Read the skills, the handler files and the files of MCP servers again. `%reload_skills` calls this."""
+        left = await self._reload()
+        return {"skills": self._skills.index(with_folders=True), "problems": self._status()["problems"] + left}

@@ -1,80 +1,83 @@
-"""One MCP server, as the host's client sees it. Its credentials never leave this module's objects."""
+"""One MCP server, as the host's client sees it. Its credentials never leave this package's objects."""
 
 import asyncio
-import base64
-import contextlib
-import os
-import re
-import sys
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+import shutil
+from collections.abc import Callable, Coroutine
 from typing import Any
 
-import httpx2
-from mcp import Client, MCPError, StdioServerParameters, types
-from mcp.client.stdio import stdio_client
-from mcp.client.streamable_http import streamable_http_client
+from mcp import MCPError, types
 
 from hostbridge_protocol.errors import HostError, describe
+from hostbridge_protocol.text import plain
 
-from ..config import McpServerConfig
+from ..config.mcp import McpServerConfig
 from ..util.secrets import redact
+from .entry import filled
+from .link import CONNECT_S, REFUSED, Link
 from .login import Login, LoginNeededError
 
-_CONNECT_S = 30
-_VARIABLE = re.compile(r"\$\{(\w+)\}")
-_SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASS|AUTH|CREDENTIAL|COOKIE", re.IGNORECASE)
+_FIRST_START_S = 120  # npx and uvx download the server
 
 
 class Connection:
-    def __init__(self, name: str, config: McpServerConfig, on_tools: Callable[[], None]) -> None:
+    def __init__(self, name: str, config: McpServerConfig, on_change: Callable[[], None]) -> None:
         self.name = name
         self.config = config
         self.tools: dict[str, types.Tool] = {}
+        self.instructions = ""
         self.problem: str | None = None
-        self.login = Login(config.url) if config.oauth and config.url else None
-        self._on_tools = on_tools
+        self._has_token = any(header.lower() == "authorization" for header in config.headers)
+        self.login = Login() if config.url and (config.oauth or not self._has_token) else None
+        self._on_change = on_change
         self._secrets: set[str] = set()
-        self._client: asyncio.Future[Client] | None = None
-        self._holder: asyncio.Task[None] | None = None
-        self._hang_up = asyncio.Event()
+        self._url = config.url
+        self._link: Link | None = None
+        self._holders: dict[Link, asyncio.Task[None]] = {}
 
     @property
     def connected(self) -> bool:
-        return bool(self._client and self._client.done() and self._holder and not self._holder.done())
+        return bool(self._link and self._link.ready.done() and not self._link.is_over)
 
-    async def client(self) -> Client:
+    @property
+    def was_tried(self) -> bool:
+        return self._link is not None
+
+    @property
+    def last_words(self) -> str:
+        """What a server that failed has written to stderr, to put after its problem. For the person only."""
+        said = self._link.said.decode(errors="replace").strip() if self._link and self.problem else ""
+        return said and f"\nIt wrote:\n{redact(self.scrub(plain(said)))}"
+
+    async def link(self) -> Link:
         """Connects if need be, so a server that has died is started again for the next call."""
-        if self._client is None or self._holder is None or self._holder.done():
-            self._client, self._hang_up = asyncio.get_running_loop().create_future(), asyncio.Event()
-            self._holder = asyncio.create_task(self._hold(self._client, self._hang_up))
-        return await asyncio.shield(self._client)
+        if (link := self._link) is None or link.is_over:
+            self._link = link = Link(self._take_tools)
+            self._holders[link] = asyncio.create_task(self._hold(link))
+        await asyncio.shield(link.ready)
+        return link
 
     async def call(
-        self,
-        tool: str,
-        arguments: dict[str, Any],
-        on_progress: Callable[..., Coroutine[Any, Any, None]],
-        on_image: Callable[[bytes], None] | None = None,
-    ) -> Any:
-        client = await self.client()
-        try:
-            result = await client.call_tool(tool, arguments, progress_callback=on_progress)
-        except Exception as error:
-            if not isinstance(error, MCPError) or error.code == types.CONNECTION_CLOSED:
-                await self.close()
-            raise HostError(self._explain(error), "handler_error", "ambiguous") from None
-        texts = [part.text for part in result.content if isinstance(part, types.TextContent)]
-        if on_image:
-            for image in _images(result):
-                on_image(image)
-        if result.is_error:
-            raise HostError(self.scrub(f"the tool {tool} failed: {' '.join(texts)}"))
-        if (value := result.structured_content) is not None:
-            # The SDKs wrap a result that is no object as {"result": ...}.
-            return self.scrub(value["result"] if isinstance(value, dict) and value.keys() == {"result"} else value)
-        if len(texts) == len(result.content):
-            return self.scrub("\n".join(texts))
-        return self.scrub([part.model_dump(mode="json", exclude_none=True) for part in result.content])
+        self, tool: str, arguments: dict[str, Any], on_progress: Callable[..., Coroutine[Any, Any, None]]
+    ) -> types.CallToolResult:
+        """The result is not yet scrubbed."""
+        may_repeat = True
+        while True:
+            link = await self.link()
+            try:
+                with link.calling():
+                    result = await link.ready.result().call_tool(tool, arguments, progress_callback=on_progress)
+            except Exception as error:
+                is_lost = isinstance(error, MCPError) and error.code == types.CONNECTION_CLOSED
+                if link.has_expired(error):
+                    link.retire()
+                    if may_repeat:  # the server has turned the request away unread
+                        may_repeat = False
+                        continue
+                elif is_lost or isinstance(error, LoginNeededError):
+                    link.retire()
+                raise HostError(self._explain(error, link), "handler_error", "ambiguous") from None
+            await link.up_to_date()
+            return result
 
     def scrub(self, value: Any) -> Any:
         """A server may echo the credentials that it was given."""
@@ -84,91 +87,68 @@ class Connection:
             return {self.scrub(key): self.scrub(item) for key, item in value.items()}
         return list(map(self.scrub, value)) if isinstance(value, list) else value
 
+    def fill_in(self) -> McpServerConfig:
+        """The entry with the variables as they are now."""
+        config, secrets = filled(self.config)
+        self._secrets |= secrets
+        self._url = config.url
+        if self.login:
+            self.login.aim_at(str(config.url), config.oauth)
+        return config
+
     async def close(self) -> None:
-        holder, self._holder = self._holder, None
-        if holder:
-            self._hang_up.set()
-            if self._client and not self._client.done():
-                holder.cancel()
-            await asyncio.gather(holder, return_exceptions=True)
+        holders = list(self._holders.values())
+        for link, holder in self._holders.items():
+            link.retire(at_once=True)
+            if not link.ready.done():
+                holder.get_loop().call_soon(holder.cancel)  # after its first step, so that it cleans up
+        await asyncio.gather(*holders, return_exceptions=True)
 
-    async def _hold(self, ready: asyncio.Future[Client], hang_up: asyncio.Event) -> None:
-        """The SDK's client must be entered and left by one task."""
+    def _take_tools(self, tools: dict[str, types.Tool]) -> None:
+        wanted = (tools.keys() if self.config.tools is None else {*self.config.tools}) - {*self.config.disabled_tools}
+        self.tools, self.problem = {name: tool for name, tool in tools.items() if name in wanted}, None
+        self._on_change()
+
+    async def _hold(self, link: Link) -> None:
+        def take_instructions(ready: asyncio.Future[Any]) -> None:
+            if not ready.exception():
+                self.instructions = self.scrub(ready.result().instructions or "").strip()
+            self._on_change()
+
+        link.ready.add_done_callback(take_instructions)
+        login = self.login
         try:
-            async with contextlib.AsyncExitStack() as exits:
-                async with asyncio.timeout(None if self.login and self.login.under_way else _CONNECT_S):
-                    client = await exits.enter_async_context(Client(self._transport()))
-                    self.tools = {tool.name: tool async for tool in _all_tools(client)}
-                self.problem = None
-                self._on_tools()
-                ready.set_result(client)
-                await hang_up.wait()
+            config = self.fill_in()
+            logs_in = login and (config.oauth or login.under_way or login.has_tokens)
+            patience_s = None if login and login.under_way else _FIRST_START_S if config.command else CONNECT_S
+            await link.hold(config, login.auth() if login and logs_in else None, patience_s)
         except Exception as error:
-            self.problem = self._explain(error)
+            if link is self._link:
+                self.problem = self._explain(error, link)
         finally:
-            if not ready.done():
-                ready.set_exception(HostError(self.problem or f"{self.name} was disconnected", "not_available"))
-                ready.exception()  # nobody may be waiting
+            link.is_retired = True
+            del self._holders[link]
+            if not link.ready.done():
+                link.ready.set_exception(HostError(self.problem or f"{self.name} was disconnected", "not_available"))
 
-    @contextlib.asynccontextmanager
-    async def _transport(self) -> AsyncIterator[Any]:
-        config = self.config
-        if config.command:
-            env = self._expanded(config.env, _SECRET_NAME)
-            server = StdioServerParameters(command=config.command, args=config.args, env=env, cwd=config.cwd)
-            async with stdio_client(server, errlog=sys.__stderr__ or sys.stderr) as streams:
-                yield streams
-            return
-        assert config.url is not None
-        url = httpx2.URL(config.url)
-        self._secrets.update(filter(None, [url.password, url.query.decode()]))
-        headers = self._expanded(config.headers, re.compile("^(?!accept|content-type|user-agent)", re.IGNORECASE))
-        timeout = httpx2.Timeout(_CONNECT_S, read=config.timeout_s)
-        async with (
-            httpx2.AsyncClient(
-                headers=headers, auth=self.login.auth() if self.login else None, timeout=timeout
-            ) as http,
-            streamable_http_client(config.url, http_client=http) as streams,
-        ):
-            yield streams
-
-    def _expanded(self, settings: dict[str, str], secret_name: re.Pattern[str]) -> dict[str, str]:
-        """`${NAME}` is the host's variable."""
-        expanded = {}
-        for key, text in settings.items():
-            try:
-                expanded[key] = value = _VARIABLE.sub(lambda match: os.environ[match[1]], text)
-            except KeyError as error:
-                raise HostError(f"{key} needs the variable {error.args[0]}, which is not set") from None
-            if secret_name.search(key) or value != text:
-                self._secrets.update([value, *value.split()[-1:]])
-        return expanded
-
-    def _explain(self, error: BaseException) -> str:
+    def _explain(self, error: BaseException, link: Link) -> str:
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
-        if isinstance(error, LoginNeededError) or (self.login and not self.login.has_tokens):
-            return f'the MCP server {self.name} needs a login: await host.mcp.begin_login(server="{self.name}")'
-        text = describe(error).replace(self.config.url or "\0", "its URL")
-        return redact(self.scrub(f"the MCP server {self.name} failed: {text}"))
-
-
-def _images(result: types.CallToolResult) -> Iterator[bytes]:
-    for part in result.content:
-        with contextlib.suppress(ValueError):
-            if isinstance(part, types.ImageContent):
-                yield base64.b64decode(part.data)
-            elif isinstance(resource := getattr(part, "resource", None), types.BlobResourceContents) and (
-                resource.mime_type or ""
-            ).startswith("image/"):
-                yield base64.b64decode(resource.blob)
-
-
-async def _all_tools(client: Client) -> AsyncIterator[types.Tool]:
-    cursor = None
-    while True:
-        page = await client.list_tools(cursor=cursor)
-        for tool in page.tools:
-            yield tool
-        if not (cursor := page.next_cursor):
-            return
+        server, log_in = f"the MCP server {self.name}", f'await host.mcp.begin_login(server="{self.name}")'
+        is_new_login = self.login and self.login.under_way
+        if isinstance(error, LoginNeededError):
+            return f"{server} needs a login: {log_in}"
+        if link.status in REFUSED and not is_new_login:
+            if self.login and not self.config.headers:
+                return f"{server} needs a login (HTTP {link.status}): {log_in}, or give it a token in `headers`"
+            return f"{server} refused its credentials (HTTP {link.status}); check the token in its `headers`"
+        if isinstance(error, TimeoutError):
+            cause = "it did not answer in time"
+        elif isinstance(error, FileNotFoundError) and error.filename and not shutil.which(error.filename):
+            cause = f"there is no program, file or folder {error.filename}; install it, or give its full path"
+        elif isinstance(error, MCPError) and error.code == types.CONNECTION_CLOSED:
+            cause = "its process has ended" if self.config.command else "it cannot be reached, or has hung up"
+        else:
+            cause = str(error) if isinstance(error, HostError) else describe(error)
+            cause = f"HTTP {link.status} from its URL ({cause.partition(' for url')[0]})" if link.status else cause
+        return redact(self.scrub(f"{server} failed: {cause.replace(self._url or chr(0), 'its URL')}"))

@@ -16,6 +16,7 @@ from mcp.shared.auth import (
     OAuthToken,
 )
 
+from ..config.mcp import OAuthConfig
 from ..util import paths
 from ..util.files import PRIVATE, write_whole
 
@@ -30,18 +31,23 @@ class LoginNeededError(Exception):
 class Login:
     """Also the SDK's token storage."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self) -> None:
         self.secrets: set[str] = set()
         self.under_way = False
         self.redirected = False
-        self._url = url
-        # Named by the URL, so that a token is never sent to another server that has taken the same name.
-        self._name = f"{hashlib.sha256(url.encode()).hexdigest()[:32]}.json"
+        self._url = self._name = ""
+        self._config = OAuthConfig()
         self._redirect_uri = "http://127.0.0.1/callback"
         self._address: asyncio.Future[str] | None = None
         self._answers: asyncio.Queue[dict[str, str]] = asyncio.Queue()
         self._new_client: dict[str, Any] | None = None
         self._force_refresh = False
+
+    def aim_at(self, url: str, config: OAuthConfig | None) -> None:
+        self._url, self._config = url, config or OAuthConfig()
+        # Named by the URL, so that a token is never sent to another server that has taken the same name.
+        owner = " ".join(filter(None, [url, self._config.client_id]))
+        self._name = f"{hashlib.sha256(owner.encode()).hexdigest()[:32]}.json"
 
     @property
     def has_tokens(self) -> bool:
@@ -55,7 +61,21 @@ class Login:
                 "token_endpoint_auth_method": "none",
             }
         )
-        return OAuthClientProvider(self._url, metadata, self, self._redirect, self._wait_for_code)
+
+        async def select_scopes(offered: list[str]) -> list[str]:
+            """This comes after discovery, which says how the server takes a client's secret."""
+            client, server = provider.context.client_info, provider.context.oauth_metadata
+            ways = (server and server.token_endpoint_auth_methods_supported) or ()
+            if client and self._config.client_secret and "client_secret_post" in ways:
+                client.token_endpoint_auth_method = "client_secret_post"
+                await self.set_client_info(client)
+            scopes = self._config.scopes
+            return (scopes.split() if isinstance(scopes, str) else scopes) or offered
+
+        provider = OAuthClientProvider(
+            self._url, metadata, self, self._redirect, self._wait_for_code, select_scopes=select_scopes
+        )
+        return provider
 
     def refresh_at_next_use(self) -> None:
         self._force_refresh = True
@@ -63,12 +83,15 @@ class Login:
     @contextlib.asynccontextmanager
     async def listening(self, address: asyncio.Future[str]) -> AsyncIterator[None]:
         """While this lasts, a connection logs in anew; `address` gets the page that the person must open."""
+        port = self._config.callback_port
         async with (
-            await asyncio.start_server(self._hear, "127.0.0.1", 0) as server,
+            await asyncio.start_server(self._hear, "127.0.0.1", port or 0) as server,
             asyncio.timeout(_LOGIN_S),
         ):
-            self._redirect_uri = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/callback"
-            self._address, self._new_client, self.under_way, self.redirected = address, None, True, False
+            # With a fixed port it is the address that other tools have people register.
+            place = f"localhost:{port}" if port else f"127.0.0.1:{server.sockets[0].getsockname()[1]}"
+            self._redirect_uri = f"http://{place}/callback"
+            self._address, self._new_client, self.under_way, self.redirected = address, self._fixed(), True, False
             try:
                 yield
             finally:
@@ -90,10 +113,20 @@ class Login:
         stored = self._new_client if self.under_way else self._read().get("client")
         if not stored and not self.under_way:
             raise LoginNeededError
+        if stored and self._config.client_secret:
+            stored = stored | {"client_secret": self._config.client_secret}
         return OAuthClientInformationFull.model_validate(stored) if stored else None
 
     async def set_client_info(self, client_info: OAuthClientInformationFull) -> None:
         self._new_client = client_info.model_dump(mode="json")
+
+    def _fixed(self) -> dict[str, Any] | None:
+        """The client that the person has registered, for a server that registers none by itself."""
+        if not self._config.client_id:
+            return None
+        way = "client_secret_basic" if self._config.client_secret else "none"
+        client = {"client_id": self._config.client_id, "redirect_uris": [self._redirect_uri]}
+        return client | {"token_endpoint_auth_method": way}
 
     async def _redirect(self, url: str) -> None:
         if not self.under_way or self._address is None or self._address.done():
