@@ -13,6 +13,7 @@ from ..broker.context import Context
 from ..broker.handler import handler
 from ..skills.catalog import Skills, Versions
 from ..skills.folder import TOO_LARGE, Skill
+from ..skills.places import Place, placed
 
 _MOST_LISTED = 25
 
@@ -52,10 +53,10 @@ class SkillFiles(Family):
         return spec.skills if (spec := self.caller(ctx).spec) else None
 
     def _instructions(self, skill: Skill, ctx: Context) -> str:
-        agent, folder = self.caller(ctx), f"{COPIES}/{skill.name}"
+        agent = self.caller(ctx)
         runtime = "run" if ctx.run_id else agent.spec.runtime if agent.spec and not agent.load(Turn).here else "person"
-        if runtime == "person":
-            folder = next((str(one.folder) for one in self._skills.of() if one.name == skill.name), "")
+        places = self._places(ctx, has_copies=runtime != "person")
+        folder = places[skill.name].folder
         # What lies nearest to SKILL.md first: the rest may be hundreds of fonts or schemas.
         files = sorted((one for one in skill.files or () if one.lower() != "skill.md"), key=lambda one: one.count("/"))
         about = self._prompts.render(
@@ -68,9 +69,16 @@ class SkillFiles(Family):
             more=max(0, len(files) - _MOST_LISTED),
             has_scripts=any(one.endswith(".py") and one != skill.entry for one in files),
         )
-        # Skills that were written for Claude Code name their own folder so.
-        text = skill.instructions.replace("${CLAUDE_SKILL_DIR}", folder).replace("{baseDir}", folder)
-        return f"{text}\n\n{about}".strip()
+        return f"{placed(skill.instructions, folder, places)}\n\n{about}".strip()
+
+    def _places(self, ctx: Context, has_copies: bool) -> dict[str, Place]:
+        """The caller's skills by their names, and by those of their folders."""
+        sources = {skill.name: skill.folder for skill in self._skills.of()}
+        places = {
+            one.name: Place(f"{COPIES}/{one.name}" if has_copies else str(sources.get(one.name, "")), one.files or [])
+            for one in self._skills.of(self._versions(ctx))
+        }
+        return {folder.name: places[name] for name, folder in sources.items() if name in places} | places
 
 
 def _files(skill: Skill) -> list[str]:

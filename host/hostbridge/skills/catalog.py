@@ -129,12 +129,14 @@ class Skills:
         return skills
 
     def _in(self, folder: Path, report: Callable[[str], None]) -> list[Skill]:
-        """The folder is a skill, or holds some."""
+        """The folder is a skill, or holds some, or is a plugin or a repository that does."""
         if not os.path.isdir(folder):
             report(f"the skills folder {folder} does not exist")
             return []
         skills = []
-        for one in sorted({file.parent for file in list(folder.glob(MANIFEST)) or folder.glob(f"*/{MANIFEST}")}):
+        if not (found := _folders_in(folder)) and any(folder.glob("[!.]*")):
+            report(f"there is no SKILL.md in {folder} or in a folder of it")
+        for one in found:
             try:
                 skills.append(self._read(one.resolve()))
             except (OSError, ValueError) as error:
@@ -172,6 +174,14 @@ class Skills:
             finally:
                 shutil.rmtree(draft, ignore_errors=True)
         return copy.name
+
+
+def _folders_in(folder: Path) -> list[Path]:
+    """The nearest ones only, since people switch a skill off by moving it further down."""
+    for depth in (["."], ["*", "skills/*"], ["[!.]*/*", "skills/*/*"]):
+        if found := {file.parent for pattern in depth for file in folder.glob(f"{pattern}/{MANIFEST}")}:
+            return sorted(found)
+    return []
 
 
 def _has_manifest(names: Collection[str]) -> bool:

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 
 from hostbridge_protocol.text import one_line
 
+from .places import outside
+
 MANIFEST = "[Ss][Kk][Ii][Ll][Ll].[Mm][Dd]"
 EVALS = "[Ee][Vv][Aa][Ll][Ss]"  # holds the expected answers
 MAX_BYTES, MAX_FILES = 64 << 20, 10_000
@@ -70,6 +72,8 @@ def read(folder: Path, private: Collection[Path] = (), unnamed: str | None = Non
         raise ValueError("it has no `description`")
     if (files := listing(folder, private)) is None:
         flaws.append(f"{TOO_LARGE}, so agents get only its instructions")
+    if missing := next(outside(parts[2], folder, MANIFEST), None):
+        flaws.append(f"it names {missing}, and agents get no file outside a skill's folder; copy it into that")
     module = name.replace("-", "_").lower()
     if entry := _entry(folder, module, private):
         flaws += _syntax_errors(folder, entry)
