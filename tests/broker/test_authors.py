@@ -19,6 +19,8 @@ RAISES = """
 def divide(by): return 1 / by
 @handler("divide")
 def outer(): return divide(0)
+@handler("count")
+def count() -> int: return "one"
 """
 UNRULY = """
 import os, sys, threading, time
@@ -76,6 +78,7 @@ async def test_only_the_person_is_told_where_a_handler_raised(open_session, tmp_
     message = (await failure(session, "await host.divide()"))[2]
     assert f'"{tmp_path}/sums.py", line 3, in divide' in message
     assert "broker" not in message
+    assert (await failure(session, "await host.count()"))[2].endswith(f'in "count" ({tmp_path}/sums.py, line 6)')
     task = "try: await host.divide()\nexcept HostError as error: finish(str(error))"
     assert await session.ask(task) == '"divide" raised ZeroDivisionError: division by zero'
     (problem,) = (await value(session, "await host_request('host.status')"))["problems"]

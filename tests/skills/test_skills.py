@@ -59,6 +59,7 @@ async def test_a_broken_skill_is_reported_and_breaks_nothing_else(open_session, 
     left_out = {
         "bare": ("No front matter.", "must begin with"),
         "wide": (front("wide").encode("utf-16"), "not UTF-8"),
+        "quote": ("\n---\nname: quote\ndescription: 'open\n---\n", "line 4 of SKILL.md"),
         "twin": (front("prose"), "same name"),
     }
     flawed = {
@@ -94,12 +95,13 @@ async def test_reload_renews_all_of_a_skill_or_says_what_it_could_not(open_sessi
     main = "from words import WORD\nclass Box: ...\ndef run(): return WORD\n"
     write(skills / "shout", {"shout.py": main + "def gone(): ...", "words.py": "WORD = 'one'"})
     session = await open_session(skills=[skills])
-    await value(session, "import shout; from shout import gone, run; box = shout.Box()")
+    await value(session, "import shout; from shout import WORD, gone, run; box = shout.Box()")
     write(skills / "shout", {"shout.py": main, "words.py": "WORD = 'two'"})
     said = (await session.execute("%reload_skills")).transcript()
     assert await value(session, "shout(), run(), hasattr(shout, 'gone')") == ("two", "two", False)
     assert "`gone` still has the old code" in said
     assert "`box` still has the old code" in said
+    assert "`WORD` has changed in shout, and the variable has not" in said
     write(skills / "shout", {"words.py": "WORD = 'three'\n1 / 0"})
     said = (await session.execute("%reload_skills")).transcript()
     assert f"shout keeps its old code: ZeroDivisionError: division by zero ({skills}/shout/words.py, line 2)" in said

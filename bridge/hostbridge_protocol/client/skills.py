@@ -9,7 +9,7 @@ import os
 import re
 import sys
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ COPIES = "_skills"  # in an agent's working folder
 
 _BESIDE = "_beside_"  # with a skill's module, the package of the files that lie beside it
 _USES_ONE = re.compile(rf"\b{COPIES}\b|\bskills\.read\b")
+_DATA = (bool, int, float, str, bytes, tuple, list, dict, set, frozenset, re.Pattern)
 
 
 class _CallableModule(types.ModuleType):
@@ -139,7 +140,7 @@ class SkillFinder:
                 namespace[variable] = now
             else:
                 problems.append(f"the variable `{variable}` still has the old code of {name}")
-        return problems
+        return problems + [problem for name, held in before.items() for problem in _old_values(name, held, namespace)]
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> importlib.machinery.ModuleSpec | None:
         skill = self._modules.get(_skill_of(name))
@@ -204,6 +205,15 @@ def _is_a_skills(name: str, module: object) -> bool:
     top = sys.modules.get(name.partition(".")[0])
     is_loaded = isinstance(inspect.getattr_static(top, "__loader__", None), _Loader)
     return isinstance(module, types.ModuleType) and (is_loaded or name.startswith(_BESIDE))
+
+
+def _old_values(module: str, held: dict[str, Any], namespace: dict[str, Any]) -> Iterator[str]:
+    """Such as `from skill import RATE`. They are not renewed: the person may have set one to the same value."""
+    now = vars(sys.modules[module]) if module in sys.modules else held
+    for name, old in held.items():
+        is_taken = name in namespace and namespace[name] is old and type(old) in _DATA and not name.startswith("_")
+        if is_taken and repr(now.get(name)) != repr(old):
+            yield f"`{name}` has changed in {module.removeprefix(_BESIDE)}, and the variable has not; import it again"
 
 
 def _place(error: BaseException, folder: str) -> str:

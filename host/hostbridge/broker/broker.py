@@ -34,7 +34,7 @@ from .approval import ApprovalRequest, Approvals, with_defaults
 from .backlog import Backlog, Send
 from .caller import Caller
 from .context import Context
-from .handler import Handler
+from .handler import Handler, place_of
 from .plan import Plan
 from .port import Origin
 from .table import Table
@@ -279,6 +279,8 @@ class Broker:
                     result = await result
             packed = entry.signature.reply(result)
         except HostError as error:
+            if error.code == "invalid_result" and self.caller.is_person and entry.name in self._table.own:
+                error = HostError(f'{error}, in "{entry.name}"{place_of(entry)}', error.code, error.effects)
             self._fail(call, error, finished=error.effects != "ambiguous")
         except asyncio.CancelledError:
             self._fail(call, HostError(f'"{entry.name}" was cancelled', "cancelled"))

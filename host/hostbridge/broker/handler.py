@@ -120,17 +120,17 @@ def collect(sources: Iterable[object], *, check: bool = True, reload: bool = Fal
     with loading.edits_taken() if has_files else contextlib.nullcontext():
         for entry in (entry for source in sources for entry in handlers_in(source, reload)):
             if (first := table.setdefault(entry.name, entry)).function != entry.function:
-                raise ConfigError(f'two handlers are named "{entry.name}"{_place(first)}{_place(entry)}')
+                raise ConfigError(f'two handlers are named "{entry.name}"{place_of(first)}{place_of(entry)}')
             try:
                 if check:
                     entry.describe()
             except Exception as error:
-                what = f'the annotations of "{entry.name}"{_place(entry)}'
+                what = f'the annotations of "{entry.name}"{place_of(entry)}'
                 raise ConfigError(f"cannot use {what}: {describe(error)}") from error
     return table
 
 
-def _place(entry: Handler) -> str:
+def place_of(entry: Handler) -> str:
     code = getattr(inspect.unwrap(entry.function), "__code__", None)
     return f" ({code.co_filename}, line {code.co_firstlineno})" if code else ""
 

@@ -59,7 +59,7 @@ def read(folder: Path, private: Collection[Path] = (), unnamed: str | None = Non
         parts = _FRONT_MATTER.fullmatch(file.read_text("utf-8-sig"))
     except UnicodeDecodeError:
         raise ValueError(f"{file.name} is not UTF-8 text; save it as UTF-8") from None
-    if not parts or not isinstance(facts := _parsed(parts[1].replace("\N{NO-BREAK SPACE}", " "), flaws), dict):
+    if not parts or not isinstance(facts := _parsed(parts, flaws), dict):
         raise ValueError(f"{file.name} must begin with `name:` and `description:` between two `---` lines")
     facts = {str(key).lower(): value for key, value in facts.items()}
     name, description = facts.get("name"), facts.get("description")
@@ -102,14 +102,19 @@ def _walk(folder: Path, private: set[str]) -> Iterator[tuple[str, os.stat_result
                 yield name, entry.stat()
 
 
-def _parsed(front_matter: str, flaws: list[str]) -> Any:
+def _parsed(parts: re.Match[str], flaws: list[str]) -> Any:
     """Every value is text: `name: 2024` is a name. Many published skills leave a colon unquoted."""
     import yaml
 
+    front_matter = parts[1].replace("\N{NO-BREAK SPACE}", " ")
     try:
         return yaml.load(front_matter, yaml.BaseLoader)
     except yaml.YAMLError as error:
-        problem = f"the front matter is not YAML ({one_line(str(error), 200)})"
+        why = one_line(str(error).partition("\n")[0], 200)
+        if isinstance(error, yaml.MarkedYAMLError) and (mark := error.context_mark or error.problem_mark):
+            line = parts.string.count("\n", 0, parts.start(1)) + mark.line + 1
+            why = f"line {line} of SKILL.md: {', '.join(filter(None, [error.context, error.problem]))}"
+        problem = f"the front matter is not YAML ({why})"
     try:
         quoted = _UNQUOTED.sub(lambda m: f"{m[1]}: {json.dumps(m[2].strip(), ensure_ascii=False)}", front_matter)
         facts = yaml.load(quoted, yaml.BaseLoader)
