@@ -87,6 +87,13 @@ finish([codes, await rlm.ask({GREET!r})])"""
     assert await session.ask(task, skills=[folders / "v2"]) == [["not_found", "denied"], ["two", "two"]]
 
 
+async def test_a_skill_that_no_model_may_pick_is_given_only_by_name(open_session, folders):
+    write(folders / "v1", {"SKILL.md": front("greet", "Greets.\ndisable-model-invocation: true")})
+    session = await open_session(model=obedient(), kernel=False, skills=[folders / "v1", folders / "other"])
+    assert await session.ask(SEEN) == [["other"], False]
+    assert await session.ask(SEEN, skills=["greet"]) == [["greet"], True]
+
+
 async def test_a_persons_run_cannot_name_a_folder(open_session, guest, folders):
     session = await open_session(model=obedient(), sandbox={"grants": ["rlm.*"]}, kernel=False)
     response = await session.sandbox.run(f"await rlm.ask('finish(1)', skills=[{str(folders / 'v1')!r}])")

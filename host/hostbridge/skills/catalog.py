@@ -81,7 +81,8 @@ class Skills:
         chosen: dict[Path, Skill] = {}
         for one in wanted or ():
             chosen |= {skill.folder: skill for skill in (self._for_person(one) if is_person else [self._named(one)])}
-        skills = self._configured if wanted is None else _distinct(chosen.values(), _refuse)
+        unasked = [skill for skill in self._configured if not skill.only_if_named]
+        skills = unasked if wanted is None else _distinct(chosen.values(), _refuse)
         try:
             return [self._version(skill) for skill in skills]
         except OSError as error:

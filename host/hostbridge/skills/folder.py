@@ -38,6 +38,7 @@ class Skill(NamedTuple):
     entry: str | None  # the module's file, below the folder
     files: list[str] | None  # what may leave the host; None if that is too much
     flaws: list[str]  # in spite of which it is used
+    only_if_named: bool  # its author does not want a model to pick it
 
 
 def listing(folder: Path, private: Collection[Path] = ()) -> Listing | None:
@@ -87,6 +88,7 @@ def read(folder: Path, private: Collection[Path] = (), unnamed: str | None = Non
         entry.relative_to(folder).as_posix() if entry else None,
         None if files is None else list(files),
         flaws,
+        str(facts.get("disable-model-invocation")).lower() == "true",
     )
 
 
