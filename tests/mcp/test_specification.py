@@ -188,6 +188,18 @@ def test_each_tools_way_to_say_the_same_gives_the_same_server(tmp_path, monkeypa
     assert (entry.command, entry.args, entry.env["KEY"], entry.timeout_s) == ("run", ["-y"], "value", 300)
 
 
+def test_only_the_servers_that_the_other_tool_would_start_here_are_taken(tmp_path, monkeypatch):
+    def servers(*names):
+        return {"mcpServers": {name: {"command": "run"} for name in names}}
+
+    monkeypatch.chdir(tmp_path)
+    here = servers("local") | {"disabledMcpServers": ["off"]}
+    claude = servers("user", "off") | {"projects": {str(tmp_path.parent): here, "/elsewhere": servers("other")}}
+    gemini = servers("on", "off", "unlisted") | {"mcp": {"allowed": ["on", "off"], "excluded": ["off"]}}
+    found, problems = mcp.read([claude, gemini])
+    assert (list(found), problems) == (["user", "local", "on"], [])
+
+
 def test_a_token_named_by_its_variable_is_a_header_and_a_credential(monkeypatch):
     monkeypatch.setenv("GIVEN", "only-letters-in-it")
     entry, secrets = filled(mcp.McpServerConfig(url="http://localhost/mcp", bearer_token_env_var="GIVEN"))

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from .mcp_dialects import SECTIONS, in_our_words, is_entry
+from .mcp_dialects import SECTIONS, in_force, in_our_words, is_entry
 
 _OF_EDITORS = (".vscode", ".cursor", ".codex", ".gemini", ".roo", ".zed")
 _STRING = r'("(?:\\.|[^"\\])*")'
@@ -124,7 +124,7 @@ def _entries(source: McpSource, is_toml: bool) -> dict[str, Any]:
         text = _COMMENT.sub(lambda match: match[1] or "\n" * match[0].count("\n"), source)
         text = f"{{{text}}}" if text.lstrip().startswith('"') else text
         content = json.loads(_LAST_COMMA.sub(lambda match: match[1] or "", text))
-    servers = unwrapped(content)
+    servers = unwrapped(content := in_force(content, Path.cwd()))
     if not isinstance(servers, dict) or (servers is content and not any(map(is_entry, servers.values()))):
         raise ValueError('it has no "mcpServers" or "servers", each with a name and a "command" or a "url"')
     return servers

@@ -4,6 +4,7 @@ import contextlib
 import json
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 SECTIONS = ("mcpServers", "mcp_servers", "servers", "context_servers")
@@ -43,6 +44,22 @@ def is_entry(value: object) -> bool:
     return isinstance(value, dict) and any(
         isinstance(_respelled(value).get(key), str | list) for key in ("command", "url")
     )
+
+
+def in_force(settings: Any, folder: Path) -> Any:
+    """Claude Code's file also has servers for single projects. It and Gemini's switch servers off apart from them."""
+    projects = _part(settings, "projects", dict)
+    if not _part(settings, "mcpServers", dict) and not any(_part(one, "mcpServers", dict) for one in projects.values()):
+        return settings
+    project = next((projects[str(one)] for one in (folder, *folder.parents) if str(one) in projects), None)
+    servers = _part(settings, "mcpServers", dict) | _part(project, "mcpServers", dict)
+    off = _part(project, "disabledMcpServers", list) + _part(settings.get("mcp"), "excluded", list)
+    allowed = _part(settings.get("mcp"), "allowed", list) or servers
+    return {"mcpServers": {name: entry for name, entry in servers.items() if name in allowed and name not in off}}
+
+
+def _part(whole: Any, key: str, kind: type) -> Any:
+    return whole[key] if isinstance(whole, dict) and isinstance(whole.get(key), kind) else kind()
 
 
 def in_our_words(given: Mapping[str, Any]) -> dict[str, Any]:
