@@ -57,7 +57,8 @@ class Questions:
         key, cell_id = event["id"], event.get("cell")
 
         def approve(answer: str | None) -> None:
-            self._transport.post("comm_msg", comm_id, {"approval": key, "approved": is_yes(answer or "")})
+            reply = {"approval": key, "approved": is_yes(answer or ""), "asked": answer is not None}
+            self._transport.post("comm_msg", comm_id, reply)
 
         def tell(answer: str | None) -> None:
             self._transport.post("comm_msg", comm_id, {"question": key, "answer": answer})

@@ -135,7 +135,7 @@ async def test_an_approval_is_asked_on_stdin_while_the_cell_waits_or_blocks(fron
     assert "rejected" in await frontend.run("host_request_sync('mail.send', {'to': 'b'})", answer="")
     assert "'sent'" in await frontend.run("%%sandbox\nawait host.mail.send(to='c\\nApprove?')", answer="y")
     assert frontend.prompts[0].startswith("Sandboxed code asks to call mail.send\n  to = 'c\\nApprove?'")
-    assert "rejected" in await frontend.run("await host.mail.send(to='nobody can be asked')")
+    assert "there is nobody to ask" in await frontend.run("await host.mail.send(to='d')")
     assert await frontend.run("input('name? ')", answer="Ada") == "'Ada'"
 
 

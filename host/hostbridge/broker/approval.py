@@ -28,6 +28,10 @@ class ApprovalRequest:
 Approver = Callable[[ApprovalRequest], Awaitable[bool]]
 
 
+class NobodyToAsk(Exception):
+    """From an approver whose frontend takes no input."""
+
+
 @dataclass
 class Approvals:
     approver: Approver | None = None
@@ -36,8 +40,9 @@ class Approvals:
     async def obtain(self, request: ApprovalRequest) -> None:
         """Return only if the person said yes in time. Cancelling this ends the lease as cancelled."""
         needs = f'"{request.type}" needs approval'
+        nobody = f"{needs}, and there is nobody to ask"
         if self.approver is None:
-            raise HostError(f"{needs}, and there is nobody to ask", "approval_rejected")
+            raise HostError(nobody, "approval_rejected")
         # A task of its own, so that an approver which outlasts the lease can no longer be heard.
         asking = asyncio.ensure_future(_ask(self.approver, request))
         try:
@@ -46,6 +51,8 @@ class Approvals:
             asking.cancel()
         if not answered:
             raise HostError(f"{needs}, and none came within {self.expires_s:g} s", "approval_expired")
+        if not asking.cancelled() and asking.result() is None:
+            raise HostError(f"{nobody}: this frontend takes no input", "approval_rejected")
         if asking.cancelled() or not asking.result():
             raise HostError(f"{needs}, and it was rejected", "approval_rejected")
 
@@ -57,10 +64,12 @@ def with_defaults(payload: dict[str, Any], schema: dict[str, Any]) -> dict[str, 
     return payload | {name: field["default"] for name, field in left_out if "default" in field}
 
 
-async def _ask(approver: Approver, request: ApprovalRequest) -> bool:
+async def _ask(approver: Approver, request: ApprovalRequest) -> bool | None:
     try:
         answer: object = approver(request)
         return (await answer if inspect.isawaitable(answer) else answer) is True
+    except NobodyToAsk:
+        return None
     except Exception:
         _log.exception("the approver failed, which counts as a rejection")
         return False

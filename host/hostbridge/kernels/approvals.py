@@ -8,7 +8,7 @@ from typing import Any
 from hostbridge_protocol import envelopes
 from hostbridge_protocol.envelopes import Envelope
 
-from ..broker.approval import ApprovalRequest
+from ..broker.approval import ApprovalRequest, NobodyToAsk
 
 
 class KernelAsker:
@@ -21,7 +21,10 @@ class KernelAsker:
     async def approve(self, request: ApprovalRequest) -> bool:
         """While no cell is running there is nowhere to ask, and the question waits for one."""
         fields = {"type": request.type, "arguments": request.arguments, "caller": request.caller}
-        return (await self._put("approval", {**fields, "cell": request.cell_id})).get("approved") is True
+        answer = await self._put("approval", {**fields, "cell": request.cell_id})
+        if answer.get("asked") is False:
+            raise NobodyToAsk
+        return answer.get("approved") is True
 
     async def ask(self, cell_id: str | None, prompt: str, shown: str = "", hidden: bool = False) -> str | None:
         """What the person types under that cell. None if it has ended, or its frontend takes no input."""
