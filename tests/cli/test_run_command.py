@@ -64,7 +64,8 @@ async def test_the_saved_notebook_is_nbclients(tmp_path):
     [("import time; time.sleep(60)", "status timeout"), ("import os; os._exit(3)", "status died. the kernel and its")],
 )
 async def test_a_cell_that_overruns_or_ends_the_kernel_ends_the_run(tmp_path, cell, said):
-    file = write(tmp_path / "in.ipynb", cell, "print('never')")
+    tagged = v4.new_code_cell(cell, metadata={"tags": ["raises-exception"]})  # which excuses only an exception
+    file = write(tmp_path / "in.ipynb", tagged, "print('never')")
     code, _, err = await cli("run", file, "-o", file, "--timeout", 1 if "timeout" in said else 60)
     assert code == 1
     assert said in err

@@ -73,7 +73,8 @@ async def _execute(session: NotebookSession, timeout: float | None) -> bool:
             ran = await session.execute_cell(index, timeout)
             if text := ran.transcript().rstrip():
                 echo(text)
-            if ran.status != "ok" and "raises-exception" not in cell.metadata.get("tags", ()):
+            is_expected = ran.status == "error" and "raises-exception" in cell.metadata.get("tags", ())
+            if ran.status != "ok" and not is_expected:
                 echo(
                     f"Cell {number} ended with the status {ran.status}. {ran.error.message if ran.error else ''}",
                     err=True,
