@@ -1,6 +1,7 @@
 """`%model`, `%trust` and `%approvals`: what only the person decides."""
 
 import contextlib
+import re
 import sys
 import time
 from importlib.machinery import ModuleSpec
@@ -19,6 +20,8 @@ from hostbridge_protocol.text import plain
 from .questions import Questions
 
 _POLL_S = 0.05
+_USAGE = "use `%model NAME [--base-url URL] [--key]`. A key goes into the box that then appears"
+_KEY_IN_LINE = re.compile(r"""--k(?:ey?)?(?:=|\s+(?!--)\S)|(?:^|[\s'"])sk-""")
 
 
 @magics_class
@@ -35,9 +38,12 @@ class SettingsMagics(Magics):
     @line_magic
     def model(self, line: str) -> None:
         """Use this model until the kernel stops. With no name, show the present one."""
+        line = re.sub(r"(?:^|\s)#.*", "", line)
+        if _KEY_IN_LINE.search(line):  # it is neither repeated nor sent, since the host records a request's cell
+            raise UsageError(f"{_USAGE}. If you have typed a key here, delete it: the notebook saves its cells")
         options, rest = self.model.parser.parse_known_args([word.strip("'\"") for word in line.split()])
-        if rest:  # not repeated, since it may be a key
-            raise UsageError("use `%model NAME [--base-url URL] [--key]`. A key goes into the box that then appears")
+        if rest:  # which may be a key too
+            raise UsageError(_USAGE)
         if options.name or options.key or options.base_url:
             name = self._request("model.set", {"name": options.name, "base_url": options.base_url, "key": options.key})
         else:

@@ -37,7 +37,7 @@ async def opened(folder):
     """The provider's address is known, and its key is not."""
     async with ModelServer() as server:
         own = {"HOSTBRIDGE_CONFIG": "", "HOSTBRIDGE_HOME": f"{folder}/.home", "IPYTHONDIR": f"{folder}/.ipython"}
-        env = {**os.environ, **server.environment(), **own}
+        env = {**os.environ, **server.environment(), **own, "HEROKU_INFERENCE_URL": server.url}
         key = env.pop("ANTHROPIC_API_KEY")
         async with stock_frontend(cwd=str(folder), env=env) as frontend:
             yield Project(folder, frontend, server, key)
@@ -93,7 +93,7 @@ async def test_where_nobody_can_be_asked_the_error_has_a_command_that_works(proj
     project.file.write_text(HANDLERS + "# unattended")
     said = await project.run(f"try: {ADD}\nexcept HostError as error: print('ERROR', error)")
     command = re.search("ERROR.*`(.*)`", said)[1]
-    env = {"PATH": "/bin", "HOSTBRIDGE_HOME": f"{project.folder}/.home"}
+    env = {"PATH": "/usr/bin:/bin", "HOME": f"{project.folder}/.elsewhere"}
     subprocess.run(command, shell=True, check=True, cwd="/", env=env, capture_output=True)
     assert await project.run(ADD) == "1"
 
@@ -104,6 +104,7 @@ async def test_where_nobody_can_be_asked_the_error_has_a_command_that_works(proj
         ("[agents]\nmax_dept = 3", "agents.max_dept: no such setting (is it `max_depth`?)"),
         ("[budget]\nmodel = 'a:b'", "`model` belongs above the first [section]"),
         ("model = a:b", "line 1"),
+        ("[agents]\rmax_depth = 3\r", "bare CR"),
         ("handlers = ['missing.py']", "missing.py"),
         (f"{HANDLERS}agents.read = ['nowhere']", "nowhere is granted to agents, but does not exist"),
     ],
@@ -210,6 +211,22 @@ async def test_a_question_moves_to_the_frontend_that_takes_the_place_of_a_lost_o
         assert asked in new.prompts[0]
     finally:
         client.stop_channels()
+
+
+@pytest.mark.parametrize(
+    "line", ["--key TYPED", "anthropic:a --key=TYPED", "--key 'TYPED' a:b", "anthropic:a TYPED", "sk-TYPED"]
+)
+async def test_a_key_that_is_typed_into_the_cell_is_neither_sent_nor_repeated(project, line):
+    said = await project.run(f"%model {line}", [])
+    assert "A key goes into the box" in said
+    assert "TYPED" not in said
+
+
+async def test_a_second_key_replaces_the_first_whatever_its_variable_is_called(project):
+    await project.run("%model heroku:scripted  # its variable is not HEROKU_API_KEY", ["mistyped-0123456789"])
+    first = project.frontend.prompts
+    await project.run("%model --key", ["retyped-0123456789"])
+    assert first == project.frontend.prompts == ["Key for heroku (HEROKU_INFERENCE_KEY): "]
 
 
 async def test_a_model_and_its_key_are_given_from_a_cell_and_the_key_leaves_no_copy(guest, tmp_path):

@@ -102,7 +102,9 @@ def _hint(found: Found) -> str:
         return ""
     file = LOCAL_FILE.absolute()
     what = f"The edit to {file}" if found.file == LOCAL_FILE else str(file)
-    command = shlex.join([sys.executable, "-P", "-m", "hostbridge", "trust", str(file)])
+    # The yes is kept in the home, which a kernelspec can name where a terminal does not.
+    home = ["env", f"HOSTBRIDGE_HOME={paths.home()}"] if os.environ.get("HOSTBRIDGE_HOME") else []
+    command = shlex.join([*home, sys.executable, "-P", "-m", "hostbridge", "trust", str(file)])
     return f"{what} is ignored until you read it and run `{command}`, or %trust in a notebook."
 
 
@@ -140,6 +142,8 @@ def _pasted(text: str, error: str) -> str:
     rest = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :]
     if rest.startswith("```"):
         return "; remove the lines with ```"
+    if "\r" in text.replace("\r\n", ""):
+        return "; its lines end in a bare CR, so save it with LF or CRLF"
     return "" if rest[:1].isascii() else f"; there is a {unicodedata.name(rest[0], 'stray character')} there, retype it"
 
 

@@ -51,6 +51,7 @@ class Settings(Family):
         self._on_hint = on_hint
         self._chosen: dict[str, Any] = {}  # by `%model`; it lies over every other layer
         self._files_model = loaded.config.model
+        self._variables: dict[str, str] = {}  # where each provider has said that it looks for its key
         self._declined: bytes | None = None
         self._mistake = ""
         self._turn = asyncio.Lock()
@@ -165,7 +166,9 @@ class Settings(Family):
                 variable, new_key = variable or (lacking and lacking[0]), True
             if new_key:
                 provider = re.split("[-:]", settings.model)[0]
-                variable = variable or f"{provider.upper()}_API_KEY"
+                variable = variable or self._variables.get(provider, f"{provider.upper()}_API_KEY")
+                if not settings.api_key_env:
+                    self._variables[provider] = variable
                 await self._take_key(settings.base_url or provider, variable, cell_id)
                 await trial.open(name)
 
