@@ -9,6 +9,7 @@ HERE = "here-"  # begins the id of an agent's cell that runs in the person's ker
 PRINTED = "printed"  # the kind of the event that carries what a handler prints
 TARGET = "host.request"
 SESSION = "session"  # the comm id of what the host says outside any request
+STANDING = "tools.serve"  # the one request that stays open, and that nothing waits for
 
 Envelope = dict[str, Any]
 
@@ -26,6 +27,7 @@ class Request(NamedTuple):
     cell: CellRef | None = None
     timeout: float | None = None
     args: list[Any] | None = None
+    payer: str | None = None  # the agent whose call of a tool makes this request
 
 
 def read_request(data: Envelope) -> Request:
@@ -43,11 +45,13 @@ def read_request(data: Envelope) -> Request:
         raise HostError("a request's `timeout` must be a number of seconds", "protocol_error")
     if type(data.get("args", [])) is not list:
         raise HostError("a request's `args` must be a list", "protocol_error")
+    if (payer := data.get("payer")) is not None and type(payer) is not str:
+        raise HostError("a request's `payer` must be an agent's id", "protocol_error")
     if cell is not None:
         if not (type(cell) is dict and type(cell.get("id")) is type(cell.get("source")) is str):
             raise HostError("a request's `cell` must hold an `id` and a `source`", "protocol_error")
         cell = CellRef(cell["id"], cell["source"])
-    return Request(name, payload or {}, cell, timeout, data.get("args"))
+    return Request(name, payload or {}, cell, timeout, data.get("args"), payer)
 
 
 def success(result: Any) -> Envelope:

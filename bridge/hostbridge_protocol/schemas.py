@@ -1,5 +1,6 @@
 """JSON Schemas as the Python signatures that stubs, prompts and the reference show."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 _TYPES = {"string": "str", "integer": "int", "number": "float", "boolean": "bool", "null": "None"}
@@ -53,3 +54,17 @@ def signature_text(name: str, entry: dict[str, Any]) -> str:
         for field in parameters(entry["input_schema"])
     )
     return f"{name}({', '.join(fields)}) -> {type_text(entry['output_schema'])}"
+
+
+def explain(errors: Sequence[Mapping[str, Any]]) -> str:
+    """pydantic's errors in one line, without the values."""
+
+    def one(error: Mapping[str, Any]) -> str:
+        place = ".".join(map(str, error["loc"]))[:200]
+        if error["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
+            return f'unknown field "{place}"'
+        if error["type"] == "missing":
+            return f'missing field "{place}"'
+        return f"{place and place + ': '}{error['msg']} (got {type(error['input']).__name__})"
+
+    return "; ".join(map(one, errors[:8]))

@@ -13,11 +13,13 @@ from IPython.core.magic_arguments import MagicArgumentParser
 from hostbridge_protocol import attachments, contexts
 from hostbridge_protocol.client.blocking import blocking, outcome
 from hostbridge_protocol.client.child import uploaded
+from hostbridge_protocol.client.options import as_kwargs
 from hostbridge_protocol.client.requests import Client, Pending
 from hostbridge_protocol.envelopes import Envelope
 from hostbridge_protocol.errors import HostError
 from hostbridge_protocol.text import one_line, plain, without_surrogates
 
+from . import flags
 from .cells import Cells
 from .here import Here
 from .magics import as_shown
@@ -27,11 +29,11 @@ from .questions import Questions
 _DEFAULT = "chat"
 
 
-def _parser(program: str, first: str, *flags: str) -> MagicArgumentParser:
+def _parser(program: str, first: str, *switches: str) -> MagicArgumentParser:
     parser = MagicArgumentParser(prog=program)
     parser.add_argument(first, nargs="*")
-    for flag in flags:
-        parser.add_argument(flag, action="store_true")
+    for switch in switches:
+        parser.add_argument(switch, action="store_true")
     parser.add_argument("--name")
     return parser
 
@@ -61,6 +63,8 @@ class ChatMagics(Magics):
             --model M  the model from now on
             --cells    also show it the cells that you have run since its last turn, with their outputs
             --here     run its code in this kernel, among your variables, each cell after your yes
+            --tools F,G  functions of yours that it may call; this and the next four hold from now on
+            --instructions TEXT, --temperature T, --max-turns N, --budget usd=0.5
 
         %chat get NAME ...   copy its variables into this kernel, or its files into this folder
         %chat keep           put the code of its last turn into a new cell
@@ -72,6 +76,8 @@ class ChatMagics(Magics):
             parser = _parser("%%chat", "variables", "--new", "--cells", "--here")
             parser.add_argument("-o", "--out")
             parser.add_argument("--model")
+            for flag, settings in flags.FLAGS.items():
+                parser.add_argument(flag, **settings)
             return self._send(parser.parse_intermixed_args(_words(line)), cell.strip())
         options = _parser("%chat", "words").parse_intermixed_args(_words(line))
         match options.words:
@@ -103,6 +109,7 @@ class ChatMagics(Magics):
             raise UsageError("write the message below the line with %%chat")
         named, request = {name: self.shell.user_ns[name] for name in names}, blocking(self._client)
         payload = {"prompt": without_surrogates(text), "model": options.model}
+        payload["kwargs"] = outcome(as_kwargs(self._client, flags.options(options, self.shell.user_ns))) or None
         if options.here:
             payload["here"] = {name: f"of type {_kind(value)}" for name, value in named.items()}
         else:

@@ -28,6 +28,7 @@ from .magics import HostMagics
 from .outputs import Outputs
 from .questions import Questions
 from .settings import LateSkills, SettingsMagics
+from .toolbox import KernelToolbox
 from .transport import KernelTransport
 
 # The frontend that sent the cell. Subshells run cells side by side, so it cannot be an attribute.
@@ -46,6 +47,7 @@ class HostbridgeKernel(IPythonKernel):
         self.outputs: Outputs | None = None
         self.transport = KernelTransport(self, self.cells)
         self.api = CellApi(self.transport)
+        self.api.client.toolbox = KernelToolbox(self.api.client, self.transport, self)
         self.frontends = Frontends(self.session, self.iopub_socket)
         self.questions = Questions(self, self.cells, self.transport, self.frontends)
         self.endings = Endings(self.cells, self.transport, self.api.client)

@@ -11,6 +11,7 @@ from IPython.display import display
 from hostbridge_protocol import answers, contexts
 from hostbridge_protocol.client import CellApi
 from hostbridge_protocol.client.blocking import outcome
+from hostbridge_protocol.client.options import as_kwargs
 from hostbridge_protocol.client.rlm import ask as ask_agent
 from hostbridge_protocol.envelopes import Envelope
 from hostbridge_protocol.errors import HostError
@@ -18,6 +19,14 @@ from hostbridge_protocol.runs import RunResponse
 from hostbridge_protocol.text import plain
 from hostbridge_protocol.views.runs import run_bundle
 from hostbridge_protocol.views.table import table_bundle
+
+from . import flags
+
+
+def _agent_options(magic: Any) -> Any:
+    for flag, settings in reversed(flags.FLAGS.items()):
+        magic = argument(flag, **settings)(magic)
+    return magic
 
 
 @magics_class
@@ -61,16 +70,14 @@ class HostMagics(Magics):
     @argument("--schema", help="a variable holding a JSON Schema or a pydantic model for the answer")
     @argument("--model")
     @argument("--runtime", choices=("kernel", "sandbox"))
+    @_agent_options
     @cell_magic
     def ask(self, line: str, cell: str) -> Any:
         """Give the cell's text to a sub-agent as its task, and bind the answer."""
         options = parse_argstring(self.ask, line)
         schema = options.schema and self._variable(options.schema)
-        kwargs = {
-            "model": options.model,
-            "runtime": options.runtime,
-            "output_schema": answers.json_schema(schema),
-        }
+        given = {"model": options.model, "runtime": options.runtime, **flags.options(options, self.shell.user_ns)}
+        kwargs = outcome(as_kwargs(self._api.client, given, schema))
         named = {name: self._variable(name) for name in options.variables}
 
         async def request(name: str, payload: dict[str, Any]) -> Any:

@@ -14,7 +14,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import zmq
 from ipykernel.ipkernel import IPythonKernel
@@ -30,8 +30,13 @@ _ATTACH_S = 10
 _ATTACH_WITH_LIFELINE_S = 120  # that host is known to be alive, and may be importing large handlers
 _TARGET = f'"target_name":"{envelopes.TARGET}",'.encode()
 _MESSAGES_PER_TURN = 512
+_NUDGE: Envelope = {}
 
 _Batches = dict[asyncio.AbstractEventLoop, list[tuple[Pending, Envelope]]]
+
+
+class _Listener(NamedTuple):
+    put: Callable[[Envelope], None]
 
 
 class KernelTransport:
@@ -42,6 +47,7 @@ class KernelTransport:
         self.on_event: Callable[[Pending, Envelope], None] = lambda pending, event: None
         self.on_question: Callable[[str, Envelope], None] = lambda comm_id, event: None
         self.on_loss: Callable[[], None] = lambda: None
+        self.while_blocked: Callable[[str], None] | None = None  # given the type that the main thread waits for
         self.pending: dict[str, Pending] = {}
         self.cancelled_at = 0.0  # when a request was last given up
         self._kernel = kernel
@@ -71,7 +77,7 @@ class KernelTransport:
         if pending.future is None:
             if threading.current_thread() is self._kernel.control_thread:
                 raise HostError("the control thread carries the reply, so it cannot wait for one", "host_gone")
-            pending.state = queue.SimpleQueue()
+            pending.state = pending.state or queue.SimpleQueue()
         else:
             pending.state = self._cells.current()
         if pending.type.startswith(("rlm.", "chat.")) and (cell := self._cells.current()):
@@ -85,6 +91,14 @@ class KernelTransport:
         )
         if not self._awake:
             self._wake()
+
+    def listen(self, type: str, payload: dict[str, Any], hear: Callable[[Envelope], None] = lambda data: None) -> None:
+        """Make a request that nobody waits for. Its events and its reply are heard on the control thread."""
+        pending = Pending(type, values.pack({"type": type, "payload": payload, "cell": self.cell()}), None)
+        if values.size(pending.packed) > values.MAX_MESSAGE_BYTES:
+            raise HostError(f"a message may take {values.MAX_MESSAGE_BYTES:,} bytes", "too_large", "settled")
+        pending.state = _Listener(hear)
+        self.open(pending)
 
     def cancel(self, pending: Pending) -> None:
         if self.pending.pop(pending.id, None):
@@ -106,18 +120,28 @@ class KernelTransport:
 
     def wait(self, pending: Pending, timeout: float | None) -> Envelope | None:
         on_main = threading.current_thread() is threading.main_thread()
+        outer = self._blocking_main  # of a cell, if this is of a tool that runs meanwhile
+        data: Envelope | None = _NUDGE
         try:
             if on_main:
                 self._blocking_main = pending
-            data: Envelope | None = pending.state.get(timeout=timeout)
+            while data is _NUDGE:
+                if on_main and self.while_blocked:
+                    self.while_blocked(pending.type)
+                data = pending.state.get(timeout=timeout)
         except queue.Empty:
             return None
         finally:
             if on_main:
-                self._blocking_main = None
+                self._blocking_main = outer
         if data is None:
             raise asyncio.CancelledError
         return data
+
+    def nudge(self) -> None:
+        """Have `while_blocked` called again."""
+        if blocking := self._blocking_main:
+            blocking.state.put(_NUDGE)
 
     def interrupt_blocking_call(self) -> None:
         if self._blocking_main:

@@ -253,3 +253,14 @@ async def test_an_agent_cannot_run_an_experiment(shared_tree):
 async def test_it_needs_an_open_session():
     with pytest.raises(RuntimeError, match="async with"):
         await Session().evaluate(SUMS)
+
+
+async def test_each_variant_has_its_own_tools_from_a_program_and_from_a_cell(opened):
+    session = await opened(ScriptedModel([Code("finish(combine(*context))")]))
+    variants = (
+        "{'adds': {'tools': {'combine': lambda a, b: a + b}}, 'multiplies': {'tools': {'combine': lambda a, b: a * b}}}"
+    )
+    report = await session.evaluate(SUMS, eval(variants))
+    assert (scores(report, "adds"), scores(report, "multiplies")) == ([1, 1, 1, 1], [1, 0, 1, 0])
+    means = f"[one['mean'] for one in (await rlm.evaluate({SUMS}, {variants})).summary.values()]"
+    assert await value(session, means) == [1, 0.5]

@@ -11,11 +11,10 @@ from .requests import Client, Transport
 from .rlm import Rlm
 from .skills import SkillFinder
 from .stubs import Stub
+from .tools import RESERVED_NAMES as RESERVED_NAMES
 
 # As in `context = json.loads(context)`, which is meant, and which later cells count on.
 _CONVERTS_CONTEXT = re.compile(r"^context *=(?!=).*\bcontext\b", re.MULTILINE)
-
-RESERVED_NAMES = ("host_request", "host_request_sync", "host", "rlm", "finish", "HostError", "context")
 
 
 class Finished(BaseException):

@@ -55,6 +55,8 @@ class Child:
 
     async def result(self, timeout: float | None = None) -> Any:
         """Wait for the answer. A timeout leaves the child working; the stop button cancels it."""
+        if self._client.toolbox:
+            self._client.toolbox.attend()
         try:
             answer = await self._client.host_request("rlm.result", {"target": self}, timeout)
         except asyncio.CancelledError:
@@ -69,15 +71,15 @@ class Child:
         """Send the next message, and return its answer. The child gets a copy of each of `variables`, by its name.
 
         Cancelling this, or the stop button, ends only this turn. These options hold from now on, in place of its
-        earlier ones: instructions, temperature, sub_model, max_turns and budget.
+        earlier ones: instructions, tools, temperature, sub_model, max_turns and budget.
         """
         request = self._client.host_request
         self._answers_with = schema = self._output_schema if output_schema is None else output_schema
         payload = {"target": self, "prompt": without_surrogates(prompt) if isinstance(prompt, str) else prompt}
         if output_schema is not None:
             payload["output_schema"] = answers.json_schema(output_schema)
-        if options:
-            payload["kwargs"] = await as_kwargs(self._client, options)
+        if kwargs := await as_kwargs(self._client, options):
+            payload["kwargs"] = kwargs
         answer = await request("rlm.send", payload | {"variables": await uploaded(request, variables or {})})
         return await checked(request, self.rlm_child_id, answer, schema)
 

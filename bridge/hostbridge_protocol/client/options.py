@@ -7,6 +7,7 @@ from .. import answers
 from ..text import without_surrogates
 from .requests import Client
 from .skills import portable
+from .tools import offered
 
 
 async def as_kwargs(client: Client, options: Mapping[str, Any], output_schema: Any = None) -> dict[str, Any]:
@@ -16,6 +17,10 @@ async def as_kwargs(client: Client, options: Mapping[str, Any], output_schema: A
         kwargs["instructions"] = without_surrogates(instructions)
     if "skills" in kwargs:
         kwargs["skills"] = portable(kwargs["skills"])
+    if kwargs.get("tools") is not None:
+        kwargs["tools"] = offered(client.toolbox, kwargs["tools"])
+    elif client.toolbox:
+        client.toolbox.attend()
     return kwargs
 
 

@@ -1,6 +1,7 @@
 """`host_request` and `host_request_sync`, over whichever transport the runtime has."""
 
 import asyncio
+import contextvars
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -13,6 +14,9 @@ OnEvent = Callable[[Envelope], object]
 
 # The host enforces a timeout, because only it knows the effects. This covers a reply that never comes.
 _GRACE_S = 0.2
+
+# Inside a tool: the agent that called it, against whose budget its model calls count.
+payer: contextvars.ContextVar[str | None] = contextvars.ContextVar("payer", default=None)
 
 
 class Pending:
@@ -49,6 +53,16 @@ class Transport(Protocol):
         """Whether a person has stopped the calling cell."""
 
 
+class Toolbox(Protocol):
+    """Runs the functions that a caller has given to agents."""
+
+    def add(self, name: str, function: Callable[..., Any]) -> dict[str, Any]:
+        """What a request says of that tool."""
+
+    def attend(self) -> None:
+        """The caller is about to wait for an agent, so tools are to run where it waits."""
+
+
 def deliver(transport: Transport, pending: Pending, data: Envelope) -> None:
     """Hand an event or the reply to an awaited request, on the loop that awaits it."""
     future = pending.future
@@ -77,6 +91,8 @@ def _no_reply(pending: Pending, timeout: float) -> HostError:
 class Client:
     def __init__(self, transport: Transport) -> None:
         self.transport = transport
+        self.toolbox: Toolbox | None = None  # a guest has none
+        self.threads_payer: str | None = None  # for threads, which do not inherit `payer`
 
     async def host_request(
         self,
@@ -165,6 +181,8 @@ class Client:
             data["timeout"] = timeout
         if cell := self.transport.cell():
             data["cell"] = cell
+        if agent := payer.get() or self.threads_payer:
+            data["payer"] = agent
         packed = values.pack(data, convert)
         if (size := values.size(packed)) > values.MAX_MESSAGE_BYTES:
             limit = values.MAX_MESSAGE_BYTES

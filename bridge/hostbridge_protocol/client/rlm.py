@@ -39,7 +39,8 @@ class Rlm(types.ModuleType):
 
         `context` (text, bytes, JSON, a Path or a DataFrame) becomes a variable in the child's runtime.
         `output_schema` is a JSON Schema or a pydantic model. Options: name, model, runtime, thinking, image,
-        instructions, sub_model, temperature, max_turns, max_depth, and budget (a dict with calls, tokens or usd).
+        instructions, tools (functions), sub_model, temperature, max_turns, max_depth, and budget (a dict with calls,
+        tokens or usd).
         """
         payload = {"prompt": _text(prompt), "kwargs": await as_kwargs(self._client, options, output_schema)}
         facts = await self._request_with(context, "rlm.run", payload)
@@ -153,8 +154,8 @@ class Rlm(types.ModuleType):
 
         The options are `Child.send`'s, such as a new `budget`.
         """
-        changes = {"kwargs": await as_kwargs(self._client, options)} if options else {}
-        facts = await self.host_request("rlm.resume", {"target": target} | changes)
+        kwargs = await as_kwargs(self._client, options)
+        facts = await self.host_request("rlm.resume", {"target": target} | ({"kwargs": kwargs} if kwargs else {}))
         return target if isinstance(target, Child) else Child(self._client, facts)
 
     async def find_models(self, query: str = "", limit: int | None = None) -> Any:

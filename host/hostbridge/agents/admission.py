@@ -17,12 +17,13 @@ from ..config import Config, Count, Positive
 from ..models.catalog import Catalog
 from ..models.ledger import Ledger
 from ..processes.schemas import SchemaChecker
-from ..records.agents import AgentSpec, CallBudget, ContextRef, GivenBudget, SkillRef
+from ..records.agents import AgentSpec, CallBudget, ContextRef, GivenBudget, SkillRef, ToolSpec
 from ..records.messages import Thinking
 from ..runtimes.admission import RuntimeAdmission
 from ..skills.catalog import Skills
 from ..store.contexts import Contexts
 from .agent import Agent
+from .toolboxes import Toolboxes
 
 
 class ContextOptions(BaseModel):
@@ -42,6 +43,7 @@ class Changes(BaseModel):
     sub_model: str | None = None
     max_turns: Positive | None = None
     budget: CallBudget | None = None
+    tools: Annotated[list[ToolSpec], Field(max_length=1000)] | None = None
 
 
 class ChildOptions(ContextOptions, Changes):
@@ -63,6 +65,7 @@ class Admission(NamedTuple):
     runtimes: RuntimeAdmission
     contexts: Contexts
     skills: Skills
+    toolboxes: Toolboxes
 
     async def admit(self, prompt: str, options: ChildOptions, parent: Agent | None, ctx: Context | None) -> AgentSpec:
         """Check all that does not depend on the child's name or context."""
@@ -76,7 +79,7 @@ class Admission(NamedTuple):
             await self.check_schema(options.output_schema)
         if self.ledger.usage.calls >= self.ledger.budget.calls and not self.config.models.replay_cache:
             raise self.ledger.spent()
-        most_turns = self._most_turns(parent)
+        most_turns, payer = self._most_turns(parent), self.toolboxes.payer_of_an_agent(ctx)
         spec = AgentSpec(
             prompt=without_surrogates(prompt),
             model=model,
@@ -91,6 +94,7 @@ class Admission(NamedTuple):
             sub_model=inherited.sub_model if inherited else None,
             max_turns=most_turns if most_turns < self.config.agents.max_turns else None,
             max_depth=max_depth,
+            payer=payer.id if payer else None,
             skills=self._skills(options.skills, inherited, ctx),
         )
         return await self.changed(spec, options, parent, ctx)
@@ -112,6 +116,9 @@ class Admission(NamedTuple):
         if options.budget is not None:
             limits = options.budget.model_dump(include={*CallBudget.model_fields})
             given["budget"] = GivenBudget(id=os.urandom(6).hex(), **limits) if limits else None
+        if options.tools or (options.tools is not None and spec.tools):
+            self.toolboxes.admit(options.tools, parent, ctx)
+            given["tools"] = options.tools
         spec = spec.model_copy(update=given) if given else spec
         if options.budget and options.budget.usd is not None:
             for model in (spec.model, self.catalog.for_callee(None, spec)):

@@ -64,6 +64,7 @@ class Agent:
         self.id = agent_id
         self.name = name
         self.parent = parent
+        self.payer: Agent | None = None  # the one whose call of a tool has set it to work
         self.spec = spec
         self.depth: int = parent.depth + 1 if parent else 0
         self.root: Agent = parent.root if parent else self
@@ -104,13 +105,17 @@ class Agent:
         agent.started, agent.ended = row.started, row.ended
         agent.error = HostError(row.error.message, ForeignCode(row.error.code)) if row.error else None
         agent.is_restored = True
-        agent.charge(row.usage)
         return agent
 
     @property
     def listening(self) -> bool:
         """Whether it will still hear a message, and may start children."""
         return self.state in (State.QUEUED, State.RUNNING)
+
+    @property
+    def level(self) -> int:
+        """How many may be waiting for it, one for the other: its depth, unless a tool has set it to work."""
+        return sum(1 for _ in self.upwards()) - 1
 
     @property
     def converses(self) -> bool:
@@ -168,11 +173,11 @@ class Agent:
             self.ended = None if self.listening else time.time()
             self.announce()
 
-    def come_to_rest(self, status: Status) -> None:
-        """For a copy of another session's agent, which has stopped there."""
+    def come_to_rest(self, status: Status, advice: str = "") -> None:
+        """For one that has stopped under another host, or a copy of it."""
         self.state, self.status, self.ended, self.is_restored = AFTER_A_RESTART[status], status, time.time(), True
         if status != "completed":
-            self.error = HostError(f"the agent {self.name} was stopped in an earlier session", "cancelled")
+            self.error = HostError(f"the agent {self.name} was stopped in an earlier session{advice}", "cancelled")
         self.announce()
 
     def announce(self) -> None:
@@ -195,7 +200,7 @@ class Agent:
         agent: Agent | None = self
         while agent:
             yield agent
-            agent = agent.parent
+            agent = agent.payer or agent.parent
 
     def account(self, wait: Wait | None = None) -> Account:
         return Account(self.id, wait, self.revived, [agent.purse for agent in self.upwards() if agent.purse])

@@ -7,7 +7,7 @@ import importlib.util
 import json
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from hostbridge_protocol.errors import HostError
@@ -55,7 +55,10 @@ class Briefings(NamedTuple):
     skills: Skills
     prompts: Prompts
 
-    async def of(self, spec: AgentSpec, depth: int, has_parent: bool, plan: Plan, here: bool = False) -> Briefing:
+    async def of(
+        self, spec: AgentSpec, depth: int, has_parent: bool, plan: Plan, here: bool = False, gone: Sequence[str] = ()
+    ) -> Briefing:
+        """`gone` names those of its tools that cannot be called."""
         config = self.config.agents
         window = await self._window(spec.model)
         local = self.catalog.is_local(spec.model)
@@ -64,8 +67,9 @@ class Briefings(NamedTuple):
         action = config.action or ("fence" if local or config.prompt == "short" else "tool")
         about = await self._facts(spec, depth, plan, here)
         system = self.prompts.render("system", action=action, compact=short, has_parent=has_parent, **about)
-        if spec.instructions or spec.budget:  # apart, since a template of the user's need not know of them
-            system += "\n\n" + self.prompts.render("options", instructions=spec.instructions, budget=spec.budget)
+        options = {"instructions": spec.instructions, "budget": spec.budget, "tools": None if here else spec.tools}
+        if any(option is not None for option in options.values()):  # a template of the user's need not know of them
+            system += "\n\n" + self.prompts.render("options", gone=gone, can_recurse=about["can_recurse"], **options)
         shown = _shown(spec.context, short, config.max_output_chars)
         schema = spec.output_schema is not None and json.dumps(spec.output_schema)
         prompt = "" if spec.conversation else spec.prompt
@@ -108,7 +112,8 @@ class Briefings(NamedTuple):
         config, in_kernel = self.config.agents, spec.runtime == "kernel" or here
         sub_model = spec.model and self.catalog.for_callee(None, spec)
         sub_window = await self._window(sub_model) if sub_model else None
-        granted = {name: entry.describe() for name, entry in plan.handlers.items() if name not in self.table.built_in}
+        described = self.table.built_in.keys() | {tool.type for tool in spec.tools or ()}
+        granted = {name: entry.describe() for name, entry in plan.handlers.items() if name not in described}
         return {
             "runtime": "here" if here else spec.runtime,
             "conversation": spec.conversation,

@@ -247,7 +247,9 @@ class Keeper:
         spec, policy = agent.spec, self._begun_under.get(agent.id, self._policy)
         assert spec is not None
         reach = policy.read, policy.write, policy.hidden, policy.network
-        return Authority(spec.runtime, self._config.grants, spec.ceiling, *reach)
+        return Authority(
+            spec.runtime, self._config.grants, spec.ceiling, *reach, [tool.type for tool in spec.tools or ()]
+        )
 
 
 def _as_files(reasons: dict[str, str]) -> dict[str, str]:

@@ -34,6 +34,7 @@ from .family import Family
 from .keeping import Keeper
 from .resting import Belongings, Resting
 from .states import State
+from .toolboxes import Toolboxes
 from .transcript import Transcript
 from .turns import Turns
 from .variables import Elsewhere, Given, Variables
@@ -70,7 +71,9 @@ class Lives:
         contexts: Contexts,
         keeper: Keeper,
         families: Sequence[Family],
+        toolboxes: Toolboxes,
     ) -> None:
+        self.toolboxes = toolboxes
         self.resting = Resting(config.max_live, config.saved_mb * MB)
         self._config = config
         self._person = person
@@ -86,13 +89,13 @@ class Lives:
         self._keeper = keeper
         self._families = families
         self._last_root: Agent | None = None  # the one that `Session.resume` means
-        # Each depth has its own slots. An agent waits only for deeper ones, so the deepest can always finish.
+        # Each level has its own slots. An agent waits only for deeper ones, so the deepest can always finish.
         self._slots: dict[tuple[int, int], asyncio.Semaphore] = {}  # a new limit is for those that come after it
 
     def begin(self, agent: Agent, letter: Letter | None = None) -> asyncio.Task[None]:
         clock, is_new, restarted = Clock(), agent.state is State.NEW, agent.is_restored
         agent.broker, agent.is_restored = self._broker(agent, clock), False
-        if agent.parent is None and agent.spec and not agent.spec.conversation and (is_new or restarted):
+        if not (agent.parent or agent.payer) and agent.spec and not agent.spec.conversation and (is_new or restarted):
             if self._last_root:
                 self.resting.dismiss(self._last_root, save=False)
             self._last_root = agent
@@ -127,8 +130,8 @@ class Lives:
 
     async def _live(self, agent: Agent, clock: Clock, letter: Letter | None, is_new: bool, restarted: bool) -> None:
         holds_slot, outcome, belongings, here, most = False, None, None, None, self._config.max_live
-        slots = self._slots.setdefault((agent.depth, most), asyncio.Semaphore(most))
-        assert agent.broker is not None
+        slots = self._slots.setdefault((agent.level, most), asyncio.Semaphore(most))
+        assert agent.broker and agent.spec
         try:
             holds_slot = await slots.acquire()
             async with self._ledger.working():
@@ -139,6 +142,7 @@ class Lives:
                     here = runner = CellRunner(letter.here, agent.broker, commit=self._store.committed)
                 else:
                     runner.rebind(agent.broker, clock)
+                    runner.tools = {tool.name: tool.model_dump(exclude={"key"}) for tool in agent.spec.tools or ()}
                 is_whole = is_new or await variables.check()
                 runner.start()  # while the model writes its first reply
                 transcript = belongings.transcript or await self._transcript(agent, is_new)
@@ -222,7 +226,8 @@ class Lives:
         async def misfit(value: Any) -> str | None:
             return await self._schemas.check_value(schema, value, formats=True)
 
-        briefing = await self._briefings.of(spec, agent.depth, agent.parent is not None, broker.plan, here)
+        gone = self.toolboxes.gone(agent)
+        briefing = await self._briefings.of(spec, agent.depth, agent.parent is not None, broker.plan, here, gone)
         broker.events.publish(Briefed(agent.id, spec, self._briefings.prompts.hashes))
         return Conversation(
             partial(self._models.complete, spec.model, agent.account()),
@@ -244,7 +249,8 @@ class Lives:
         grants = [[*self._table.built_in, *self._config.grants]]
         if agent.spec.ceiling is not None:
             grants.append([*agent.spec.ceiling, "agent.finish", "agent.wants_json", "context.*"])
-        return above.delegate(Caller("agent", agent.id, depth=agent.depth), *grants, clock=clock)
+        caller = Caller("agent", agent.id, depth=agent.depth)
+        return above.delegate(caller, *grants, clock=clock, tools=self.toolboxes.handlers(agent))
 
     def _broker_at_rest(self, agent: Agent) -> Broker:
         return self._person.delegate(Caller("agent", agent.id, depth=agent.depth), _AT_REST)

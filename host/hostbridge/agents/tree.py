@@ -53,7 +53,9 @@ class Tree:
             session_id = self._store.session_id
             rows = await self._store.read(lambda past: [(row, past.state(row.id)) for row in past.agents(session_id)])
             for row, kept in rows:
-                self._add(Agent.restored(row, kept, self.agents.get(row.parent_id or ""), self._events))
+                self._add(Agent.restored(row, kept, self.agents.get(row.parent_id or ""), self._events)).charge(
+                    row.usage
+                )
             for agent in self.agents.values():
                 if agent.purse and agent.spec and agent.spec.budget:
                     agent.purse.usage += agent.tree_usage - (agent.spec.budget.before or Usage())
@@ -100,16 +102,17 @@ class Tree:
         return agent
 
     def take_up(self, agent: Agent, spec: AgentSpec) -> None:
-        """For a call that finds its task begun by an earlier one: that agent goes on, under this call's budget."""
+        """An earlier call began this one's task. Its agent goes on, with this call's budget and tools."""
         if agent.can_go_on and agent.spec:
-            self.change(agent, agent.spec.model_copy(update={"budget": spec.budget}))
+            spec = agent.spec.model_copy(update={"budget": spec.budget, "tools": spec.tools, "payer": spec.payer})
+            self.change(agent, spec, self.agents.get(spec.payer or ""))
             self.revive(agent)
 
-    def change(self, agent: Agent, spec: AgentSpec) -> None:
+    def change(self, agent: Agent, spec: AgentSpec, payer: Agent | None) -> None:
         """Give it other options, just before it starts. A new budget counts from now."""
         if (budget := spec.budget) and agent.spec and budget is not agent.spec.budget and agent.tree_usage.calls:
             spec = spec.model_copy(update={"budget": budget.model_copy(update={"before": agent.tree_usage})})
-        agent.spec = spec
+        agent.spec, agent.payer = spec, payer
         agent.purse = self._purse(agent)
 
     def start(self, agent: Agent, letter: Letter | None = None) -> None:
@@ -124,7 +127,9 @@ class Tree:
         if agent.spec:
             self.start(agent, letter)
         for child in dict.fromkeys([*spent, *(child for child in agent.children.values() if child.is_suspended)]):
-            if not child.load(Turn).here:  # the cell that ran its code has ended
+            if agent.spec is None and (advice := self._why_not_by_itself(child)):
+                child.come_to_rest("cancelled", advice)
+            elif not child.load(Turn).here:  # the cell that ran its code has ended
                 self.revive(child)
 
     async def adopt(self, earlier: conversations.Earlier, spec: AgentSpec, parent: Agent, name: str) -> Agent:
@@ -208,9 +213,18 @@ class Tree:
 
     def _add(self, agent: Agent) -> Agent:
         self.agents[agent.id], agent.purse = agent, self._purse(agent)
+        if agent.spec and agent.spec.payer:
+            agent.payer = self.agents.get(agent.spec.payer)
         if agent.parent and not agent.deleted:
             agent.parent.children[agent.id] = agent.parent.named[agent.name] = agent
         return agent
+
+    def _why_not_by_itself(self, child: Agent) -> str | None:
+        """A child of the person's that went on at a resume without its tools would spend money on a worse answer."""
+        if child.payer:
+            return ", as was the tool that started it"
+        toolboxes = self._lives.toolboxes
+        return f", and {toolboxes.why_it_stopped(child)}" if toolboxes.gone(child) else None
 
     def _purse(self, agent: Agent) -> CallPurse | None:
         if not (agent.spec and (budget := agent.spec.budget)):

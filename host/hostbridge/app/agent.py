@@ -13,8 +13,7 @@ from hostbridge_protocol.envelopes import Envelope
 from ..agents.agent import Agent
 from ..broker.broker import Broker
 from ..handlers.children import facts
-from ..store.contexts import Contexts
-from ..store.store import Store
+from .host import Host
 
 
 class _Transport:
@@ -48,10 +47,11 @@ class _Transport:
 
 
 class SessionClient(Client):
-    def __init__(self, person: Broker, stored: Contexts, on_event: OnEvent | None = None) -> None:
+    def __init__(self, host: Host, on_event: OnEvent | None = None) -> None:
         # A broker of its own, since a restart of the person's kernel cancels all that is on theirs.
-        super().__init__(_Transport(person.delegate(person.caller, ["*"]), on_event))
-        self._stored = stored
+        super().__init__(_Transport(host.broker.delegate(host.broker.caller, ["*"]), on_event))
+        self.toolbox = host.toolboxes
+        self._stored = host.contexts
 
     async def host_request(self, type: str, payload: dict[str, Any] | None = None, *rest: Any, **more: Any) -> Any:
         if type.startswith("context."):  # which spares large values two copies
@@ -62,11 +62,11 @@ class SessionClient(Client):
 class SessionChild(Child):
     """It cannot block, so it reads its state directly, and fetches its files after each turn."""
 
-    def __init__(self, agent: Agent, person: Broker, store: Store, stored: Contexts, output_schema: Any) -> None:
-        self._facts = partial(facts, agent, store, None)
+    def __init__(self, agent: Agent, host: Host, output_schema: Any) -> None:
+        self._facts = partial(facts, agent, host.store, None)
         self._agent = agent
         self._files: list[Path] = []
-        super().__init__(SessionClient(person, stored), self._facts().model_dump(), output_schema)
+        super().__init__(SessionClient(host), self._facts().model_dump(), output_schema)
 
     @property
     def files(self) -> list[Path]:

@@ -22,7 +22,7 @@ from .host import Host
 async def evaluate(host: Host, design: Design, fresh: bool) -> Report:
     async def child_of(facts: dict[str, Any], output_schema: Any) -> Child:
         agent = host.tree.agents[facts["rlm_child_id"]]
-        child = SessionChild(agent, host.broker, host.store, host.contexts, output_schema)
+        child = SessionChild(agent, host, output_schema)
         if facts["has_files"]:
             await child.fetch_files()
         return child
@@ -31,7 +31,7 @@ async def evaluate(host: Host, design: Design, fresh: bool) -> Report:
         return {} if value is None else {"context_handle": (await host.contexts.put(value)).handle}
 
     with _progress() as show:
-        return await Experiment(SessionClient(host.broker, host.contexts, show), design, child_of).run(context, fresh)
+        return await Experiment(SessionClient(host, show), design, child_of).run(context, fresh)
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ from ..agents.family import Family
 from ..agents.keeping import Keeper
 from ..agents.lives import Lives
 from ..agents.prompting import Prompts
+from ..agents.toolboxes import Toolboxes
 from ..agents.tree import Tree
 from ..broker.approval import Approvals, Approver
 from ..broker.broker import Broker
@@ -40,6 +41,7 @@ from ..handlers.sandbox import Runs
 from ..handlers.session import Housekeeping
 from ..handlers.settings import Settings
 from ..handlers.skills import SkillFiles
+from ..handlers.tools import Tools
 from ..handlers.waits import CellEnds
 from ..models.base import Model
 from ..models.calls import ModelCalls
@@ -129,8 +131,9 @@ class Host:
         self.kernel_template, self.sandboxes = self.runtimes.kernel_template, self.runtimes.sandboxes
 
         runtimes = RuntimeAdmission(config.agents, self.sandboxes.images)
+        self.toolboxes = Toolboxes(self.table, self.contexts, config.agents)
         self.admission = Admission(
-            config, self.catalog, self.ledger, self.schemas, runtimes, self.contexts, self.skills
+            config, self.catalog, self.ledger, self.schemas, runtimes, self.contexts, self.skills, self.toolboxes
         )
         prompts = Prompts(config.agents.templates)
         self.families: list[Family] = []
@@ -150,6 +153,7 @@ class Host:
             self.contexts,
             self.keeper,
             self.families,
+            self.toolboxes,
         )
         self.tree = Tree(self.broker, lives, store, prompts)
         self.conversations = Conversations(
@@ -230,7 +234,9 @@ class Host:
             self.schemas,
             prompts,
             kept,
+            self.toolboxes,
         )
+        yield Tools(agents, self.toolboxes)
         yield RuntimeNeeds(agents, self.contexts)
         yield Runs(agents, self.sandboxes, config.agents)
         yield Housekeeping(agents, self.skills, self._status, self._reload)

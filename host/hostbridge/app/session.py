@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 from hostbridge_protocol import answers, contexts
 from hostbridge_protocol.client.child import Child
 from hostbridge_protocol.client.rlm import Rlm
+from hostbridge_protocol.client.tools import offered
 from hostbridge_protocol.errors import HostError
 
 from ..agents.admission import Changes, ChildOptions
@@ -102,7 +103,7 @@ class Session:
     @property
     def roots(self) -> list[Agent]:
         """The agents that `ask` and `agent` have started, oldest first."""
-        return [agent for agent in self._host.tree.roots if agent.spec] if self._made else []
+        return [agent for agent in self._host.tree.roots if agent.spec and not agent.spec.payer] if self._made else []
 
     async def __aenter__(self) -> Self:
         if self._made is None and self._resume is not None:
@@ -187,12 +188,12 @@ class Session:
         """A root agent that waits for messages: `await agent.send(prompt, variables={"df": df})`."""
         checked, host = await self._options(context, output_schema, options, "agent()"), self._host
         root = await host.conversations.open(checked, None, None)
-        return SessionChild(root, host.broker, host.store, host.contexts, output_schema)
+        return SessionChild(root, host, output_schema)
 
     async def llm(self, prompt: str | Iterable[str], **options: Any) -> Any:
         """A plain model call, or a list of them, as `rlm.llm` makes."""
         self._check_open()
-        return await Rlm(SessionClient(self._host.broker, self._host.contexts)).llm(prompt, **options)
+        return await Rlm(SessionClient(self._host)).llm(prompt, **options)
 
     async def evaluate(
         self,
@@ -218,7 +219,7 @@ class Session:
         In a session that has none, such as a notebook's, the last conversation goes on. The options are `Child.send`'s.
         """
         self._check_open()
-        changes = validated(Changes, options, "resume()")
+        changes = validated(Changes, self._with_tools(options), "resume()")
         chats = [child for child in self._host.tree.person.children.values() if child.converses]
         if not (begun := [agent for agent in self.roots or chats if agent.status != "idle"]):
             raise HostError("this session has no root agent and no conversation; `ask` starts one", "not_found")
@@ -231,7 +232,7 @@ class Session:
             assert root.spec is not None
             spec = await self._host.admission.changed(root.spec, changes, root.parent, None)
             if not root.life and (prompt or root.status != "completed"):
-                self._host.tree.change(root, spec)
+                self._host.tree.change(root, spec, None)
                 self._host.tree.revive(root, Letter(prompt, Turn(text=prompt)) if prompt else None)
             return await self._see_through(root)
 
@@ -241,10 +242,15 @@ class Session:
 
     async def _options(self, context: Any, output_schema: Any, options: dict[str, Any], method: str) -> ChildOptions:
         self._check_open()
-        checked = validated(ChildOptions, {**options, "output_schema": answers.json_schema(output_schema)}, method)
+        options = self._with_tools(options) | {"output_schema": answers.json_schema(output_schema)}
+        checked = validated(ChildOptions, options, method)
         if context is not None:
             checked.context_handle = (await self._host.contexts.put(context)).handle
         return checked
+
+    def _with_tools(self, options: dict[str, Any]) -> dict[str, Any]:
+        tools = options.get("tools")
+        return options if tools is None else options | {"tools": offered(self._host.toolboxes, tools)}
 
     async def _see_through(self, root: Agent) -> Any:
         try:

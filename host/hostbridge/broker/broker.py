@@ -14,7 +14,7 @@ import logging
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, Final
 
@@ -118,6 +118,11 @@ class Broker:
         return self._total
 
     @property
+    def awaited(self) -> Iterator[_Call]:
+        """Its calls in flight that will have a reply, the oldest first."""
+        return (call for call in self.calls.values() if call.receipt.capability != envelopes.STANDING)
+
+    @property
     def effects(self) -> Effects:
         """Of all its calls together."""
         return self._effects
@@ -129,14 +134,17 @@ class Broker:
         max_calls: int | None = None,
         clock: Clock | None = None,
         events: Events | None = None,
+        tools: Sequence[Handler] = (),
     ) -> "Broker":
         """The broker of a Run or a child that this caller starts. It gets what each of the `grants` names.
 
-        `clock` stands still while one of its calls waits for a person or a child.
+        `clock` stands still while one of its calls waits for a person or a child. `tools` are given to it alone.
         """
         plan = self.plan
         for granted in grants or [()]:
             plan = plan.narrow(granted, max_calls, caller.audiences)
+        if tools:
+            plan = Plan({**{entry.name: entry for entry in tools}, **plan.handlers}, plan.max_calls)
         events = events or self.events
         return Broker(self._table, self.approvals, caller, events, self._commit, plan=plan, clock=clock, parent=self)
 
@@ -155,7 +163,8 @@ class Broker:
             packed = values.pack(request.payload)
             call.receipt.arguments_sha256 = _digest(packed) if named is None or named.digests else None
             entry = self._admit(request.type, named, origin)
-            origin = Origin(request.cell, origin.incomplete) if request.cell else origin
+            if request.cell or request.payer:
+                origin = Origin(request.cell or origin.cell, origin.incomplete, request.payer)
             self._door = door = self._door or Door()
             context = Context(self, self.caller, handlers, origin, call.clock, partial(self._emit, call), door)
             context.kernel_pid = send.pid if type(send) is Backlog else None
@@ -199,8 +208,8 @@ class Broker:
         for call in list(self.calls.values()) if only_writes else ():
             if not (call.writes and call.receipt.dispatched):
                 self.cancel(call.receipt.call_id)
-        if grace_s and self.calls:
-            await asyncio.wait([call.task for call in self.calls.values() if call.task], timeout=grace_s)
+        if grace_s and (tasks := [call.task for call in self.awaited if call.task]):
+            await asyncio.wait(tasks, timeout=grace_s)
         for call in list(self.calls.values()):
             self._cut(call, "cancelled", "was cancelled because its caller is closing")
         if self._unwinding:

@@ -59,6 +59,11 @@ class Context:
         """The code of the calling cell or Run, as the caller reports it."""
         return self._origin.cell and self._origin.cell.source
 
+    @property
+    def payer(self) -> str | None:
+        """If a tool makes the call, the agent that has called the tool, as the caller reports it."""
+        return self._origin.payer
+
     def emit(self, kind: str = "progress", /, **fields: Any) -> None:
         """Send the caller an event before the reply. A sync handler may call this too."""
         self._door.call(self._send, values.pack(envelopes.event(kind, fields)))

@@ -25,6 +25,7 @@ class Origin(NamedTuple):
 
     cell: CellRef | None = None  # for a request that names none
     incomplete: bool = False  # its source is still arriving, so it may not write
+    payer: str | None = None  # as the request says: the agent whose call of a tool makes it
 
 
 class Requests(Protocol):

@@ -3,7 +3,7 @@
 import inspect
 import json
 import keyword
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cached_property
 from typing import Annotated, Any, NamedTuple, NotRequired, Protocol, cast, get_type_hints
 
@@ -14,6 +14,7 @@ from typing_extensions import TypedDict
 
 from hostbridge_protocol import envelopes, values
 from hostbridge_protocol.errors import HostError
+from hostbridge_protocol.schemas import explain as explain
 
 from .context import Context
 
@@ -140,18 +141,6 @@ class TypedSignature:
             return _pack_result(compiled.result.dump_python(result, by_alias=True), _convert)
         except ValidationError as error:
             raise HostError(f"the handler's result is wrong: {explain(error.errors())}", "invalid_result") from None
-
-
-def explain(errors: Sequence[pydantic_core.ErrorDetails]) -> str:
-    def one(error: pydantic_core.ErrorDetails) -> str:
-        place = ".".join(map(str, error["loc"]))[:200]
-        if error["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
-            return f'unknown field "{place}"'
-        if error["type"] == "missing":
-            return f'missing field "{place}"'
-        return f"{place and place + ': '}{error['msg']} (got {type(error['input']).__name__})"
-
-    return "; ".join(map(one, errors[:8]))
 
 
 def _field(hint: Any, default: Any) -> Any:

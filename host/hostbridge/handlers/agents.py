@@ -60,6 +60,7 @@ class Agents(Family):
     async def result(self, target: str, ctx: Context) -> Any:
         """Wait for a child's answer."""
         child = self._tree.child(self.caller(ctx), target)
+        self._admission.toolboxes.payer(ctx, child)
         with waiting(self._events, ctx, [child]):
             return await self._tree.result(child)
 
@@ -131,7 +132,7 @@ class Agents(Family):
         spec = kwargs and await self._admission.changed(child.spec, kwargs, child.parent, ctx)
         if child.life is None and child.error:
             self._tree.check_room(child.parent, [None])
-            self._tree.change(child, spec or child.spec)
+            self._tree.change(child, spec or child.spec, self._admission.toolboxes.payer_of_an_agent(ctx, child))
             self._tree.revive(child)
         elif spec and child.life:
             raise HostError(f"the agent {child.name} is at work; cancel it before you change its options", "conflict")

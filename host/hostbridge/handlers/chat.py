@@ -175,6 +175,7 @@ class Chat(Family):
         if was.context:
             await admission.contexts.adopt(earlier.session_id, was.context)
         now = {"model": spec.model, "runtime": spec.runtime, "image": None, "folder": self._talks.folder}
+        now["payer"] = None
         now["sub_model"] = was.sub_model if was.sub_model in admission.catalog.names else None
         spec = await admission.changed(was.model_copy(update=now), Changes(budget=was.budget), None, ctx)
         return await self._tree.adopt(earlier, spec, self.caller(ctx), name)

@@ -1,14 +1,13 @@
 """`rlm.agent`, `rlm.send` and what else a caller does with one child between its messages."""
 
 import contextlib
-import keyword
 from collections.abc import AsyncIterator, Callable, Mapping
 from functools import partial
 from typing import Annotated, Any
 
 from pydantic import Field
 
-from hostbridge_protocol.client import RESERVED_NAMES
+from hostbridge_protocol.client.tools import is_name
 from hostbridge_protocol.errors import HostError
 from hostbridge_protocol.text import without_surrogates
 
@@ -133,6 +132,7 @@ class Conversations(Family):
     @contextlib.asynccontextmanager
     async def floor(self, child: Agent, ctx: Context) -> AsyncIterator[None]:
         """Inside, the child is at rest until the caller starts it."""
+        self._admission.toolboxes.payer(ctx, child)
         async with contextlib.AsyncExitStack() as exits:
             with ctx.waiting():
                 await exits.enter_async_context(child.floor)
@@ -146,7 +146,7 @@ class Conversations(Family):
         with self._admission.contexts.offered(handles.values()) as offer:
             copies = {}
             for name, handle in handles.items():
-                if not name.isidentifier() or keyword.iskeyword(name) or name in RESERVED_NAMES:
+                if not is_name(name):
                     raise HostError(f"an agent cannot have a variable named {name!r}; rename it", "invalid_arguments")
                 sent = await self._admission.with_context(
                     child.spec, ContextOptions(context_handle=handle), offer, child.parent
@@ -166,7 +166,7 @@ class Conversations(Family):
         self._tree.check_room(child.parent, [None])
         if child.state is State.NEW:
             spec = spec.model_copy(update={"prompt": without_surrogates(prompt)})
-        self._tree.change(child, spec)
+        self._tree.change(child, spec, self._admission.toolboxes.payer_of_an_agent(ctx, child))
         for reference in letter.variables.values():
             self._admission.contexts.lend(child.id, reference.handle)
         self._tree.start(child, letter)

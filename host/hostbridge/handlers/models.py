@@ -16,6 +16,7 @@ from hostbridge_protocol.errors import HostError
 from ..agents.agent import Agent, Fields
 from ..agents.family import Family
 from ..agents.prompting import Prompts
+from ..agents.toolboxes import Toolboxes
 from ..broker.context import Context
 from ..broker.handler import handler
 from ..models import plain
@@ -52,6 +53,7 @@ class Models(Family):
         schemas: SchemaChecker,
         prompts: Prompts,
         kept: KeptWork,
+        toolboxes: Toolboxes,
     ) -> None:
         super().__init__(agents)
         self._catalog = catalog
@@ -61,6 +63,7 @@ class Models(Family):
         self._schemas = schemas
         self._prompts = prompts
         self._kept = kept
+        self._toolboxes = toolboxes
         self._queues: weakref.WeakKeyDictionary[Agent, asyncio.Semaphore] = weakref.WeakKeyDictionary()
 
     @handler("rlm.llm", effect="external_read", timeout_s=None)
@@ -120,10 +123,10 @@ class Models(Family):
                 replies[at] = envelopes.success(answer)
             missing = [at for at, reply in enumerate(replies) if not reply]
             with waiting(self._events, ctx, calls=len(missing), kept=len(prompts) - len(missing), fresh=fresh) as wait:
-                left = iter(missing)
+                left, account = iter(missing), (self._toolboxes.payer(ctx) or agent).account(wait)
                 async with asyncio.TaskGroup() as workers:
                     for _ in missing[: self._calls.most_in_flight]:
-                        workers.create_task(work(agent.account(wait), left, batch))
+                        workers.create_task(work(account, left, batch))
         return replies
 
     @handler("rlm.find_models", effect="pure")

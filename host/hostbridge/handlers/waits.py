@@ -23,12 +23,13 @@ def waiting(
     turn: bool = False,
     fresh: bool = False,
 ) -> Iterator[Wait | None]:
-    """The time counts against no limit of the caller's. Only the person's waits are shown: nobody watches the rest.
+    """The time counts against no limit of the caller's. Only the person's waits are shown: nobody watches the rest,
+    and what a tool spends is shown as its agent's.
 
     With `turn`, the one agent's steps and reply are shown in full. Enter it before that agent's first step.
     """
     with ctx.waiting():
-        if not ctx.caller.is_person:
+        if not ctx.caller.is_person or ctx.payer:
             yield None
             return
         task = asyncio.current_task()

@@ -54,6 +54,20 @@ class SkillRef(BaseModel):
     sha256: str  # of the names and contents of the files that the agent gets
 
 
+class ToolSpec(BaseModel):
+    """A function that an agent calls by `name`. `type` is what its requests and receipts call it."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+    name: Annotated[str, Field(max_length=200)]
+    type: Annotated[str, Field(min_length=1, max_length=200)]
+    signature: Annotated[str, Field(max_length=100_000)]
+    description: Annotated[str, Field(max_length=100_000)]
+    takes_data: bool  # or strict JSON, as a handler does
+    digest: Option[Annotated[str, Field(max_length=64)]] = None  # of its code
+    key: Option[Annotated[str, Field(max_length=300)]] = None  # in its giver's toolbox; none if it is passed on
+
+
 class AgentSpec(BaseModel):
     """A resume starts from it. The store and `sessions show` call it `task`. Its options can change between turns."""
 
@@ -80,7 +94,10 @@ class AgentSpec(BaseModel):
     budget: Option[GivenBudget] = None
     trial: Option[bool] = None  # it is one of an experiment's
     files: Option[dict[str, ContextRef]] = None  # that its working folder starts with
+    tools: Option[list[ToolSpec]] = None
+    payer: Option[str] = None  # the agent whose call of a tool started it
 
     def identity(self) -> dict[str, Any]:
         """All that makes a task the same task. A budget decides only how far it gets."""
-        return self.model_dump(exclude={"cell_id", "cell_source", "budget"})
+        tools = {"tools": [tool.model_dump(exclude={"key"}) for tool in self.tools]} if self.tools else {}
+        return self.model_dump(exclude={"cell_id", "cell_source", "budget", "payer", "tools"}) | tools

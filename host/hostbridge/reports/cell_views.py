@@ -121,7 +121,7 @@ class CellViews:
         agent = self._agents[event.agent.id]
         if agent.life is None and (heard := self._turns.pop(agent.id, None)):
             heard[1].end()
-        is_new = agent.state is State.QUEUED and not agent.tree_usage.calls
+        is_new = agent.state is State.QUEUED and not agent.tree_usage.calls and not agent.payer
         if is_new and agent.spec and agent.spec.cell_id and agent.parent and agent.parent.spec is None:
             self._cell(agent.spec.cell_id).view.add(agent)
 

@@ -133,7 +133,7 @@ class Turn:
         if agent.status == "queued" and time.time() - self._began > _QUEUED_S:
             return "Waiting for a free place among the agents"
         if self._cell:
-            call = next(iter(agent.broker.calls.values()), None) if agent.broker else None
+            call = next(agent.broker.awaited, None) if agent.broker else None
             if call is None:
                 return f"Running step {self._steps}"
             name = one_line(call.receipt.capability, 60)

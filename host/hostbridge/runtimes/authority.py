@@ -1,7 +1,7 @@
 """What the code in a runtime can reach. To load a pickle is to run its writer's code, so this must not have grown."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import PurePath
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ class Authority(NamedTuple):
     write: list[str]
     hidden: list[str]
     network: bool
+    tools: Sequence[str] = ()  # those that it was given itself, by name, as grants are
 
     def beyond(self, other: "Authority") -> str | None:
         """The first thing that this has and `other` has not."""
@@ -24,6 +25,8 @@ class Authority(NamedTuple):
         for grant in self.grants:
             if not _covered(grant, other.grants):
                 return f'agents.grants now has "{grant}"'
+        for tool in sorted(set(self.tools) - set(other.tools)):
+            return f"it now has the tool {tool}"
         if other.ceiling is not None and (self.ceiling is None or set(self.ceiling) - set(other.ceiling)):
             return "it is no longer held to the grants of the Run that started it"
         return self._reach_beyond(other) if self.runtime == "kernel" else None

@@ -23,6 +23,7 @@ from .runtime import Runtime, RuntimeLostError, RuntimeSpec
 
 _AFTER_FINISH_S = 5.0  # for `finally` blocks; a cell that has caught its own end may never stop
 _UNWIND_S = 1.0
+_DEFINE_S = 120.0
 
 
 class CellRunner:
@@ -41,6 +42,8 @@ class CellRunner:
         self.unsaved = False  # the runtime may have changed since whoever saves it last cleared this
         self.holds_anything = False  # variables or files, as far as its last cell knew
         self.loss: str | None = None  # why a runtime went with no cell to report it; the next one will
+        self.tools: dict[str, dict[str, Any]] = {}  # the facts of each function that its cells are to have
+        self._defined = self.tools
         self._new_runtime = new_runtime
         self._broker = broker
         self._port = RunnerPort(broker)
@@ -92,6 +95,10 @@ class CellRunner:
         """Cancelling this leaves the cell running. `interrupt`, `close` or the next use of the runtime ends it."""
         async with self.reserved():
             runtime, events, owner = await self.ready(), self._broker.events, self._broker.caller.agent_id or ""
+            if self.tools != self._defined and not self.loss:
+                with contextlib.suppress(RuntimeLostError):  # the cell reports it
+                    await self.operate("define", _DEFINE_S, tools=self.tools)
+                    self._defined = self.tools
             self.count = number = self.count + 1
             self._port.origin = Origin(CellRef(call_id or str(number), code))
             events.publish(CellStarted(owner, number, call_id, code, outputs := Collector()))
@@ -193,6 +200,7 @@ class CellRunner:
         await self._tasks.close()
         runtime, self._runtime, self._starting = self._runtime, None, None
         loss, self.unsaved, self.holds_anything = self.loss, False, False
+        self._defined = {}
         self._broker.cancel_all()
         try:
             if runtime:

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache, partial
 from urllib.parse import quote, unquote
 
@@ -51,6 +51,11 @@ def known() -> list[str]:
     """The values that this process knows to be secret, the longest first."""
     named = (os.environ.get(name, "") for name in _named_keys)
     return _longest_first([*_in_environment(tuple(os.environ.items())), *named])
+
+
+def secrets_in(environment: Mapping[str, str]) -> frozenset[str]:
+    """Those of another process."""
+    return _in_environment(tuple(environment.items()))
 
 
 def redact_known(text: str) -> str:
