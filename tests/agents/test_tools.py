@@ -1,7 +1,6 @@
 """The option `tools`. The model is scripted; the code that it is made to say really runs."""
 
 import asyncio
-import functools
 import os
 import threading
 
@@ -9,7 +8,6 @@ import pytest
 
 from hostbridge import HostError, handler
 from hostbridge.testing import Code, ScriptedModel
-from hostbridge_protocol.client.functions import Function
 from support import capabilities, chatty, failure, obedient, told, until, value
 
 pytestmark = pytest.mark.usefixtures("guest")
@@ -226,27 +224,6 @@ async def test_a_map_is_the_same_map_only_with_the_same_code_in_its_tools(open_t
     for body, answer, calls in (("6 // n", 6, 2), ("6 // n  # the same", 6, 2), ("8 // n", 8, 4)):
         assert await value(session, f"def f(n):\n    return {body}\n{mapping}") == answer
         assert session.usage.calls == calls
-
-
-def test_a_digest_follows_code_and_bound_values_but_not_what_calls_change():
-    def counter(step):
-        count, log = 0, []
-
-        def add(number, extra=0):
-            nonlocal count
-            log.append(count := count + 1)
-            return number + step + extra
-
-        return add
-
-    def digest(function):
-        return Function("f", function).given()
-
-    used = counter(1)
-    used(1)
-    assert digest(used) == digest(counter(1))
-    others = [counter(2), functools.partial(used, extra=1), functools.partial(used, extra=2), functools.cache(used)]
-    assert len({digest(one) for one in (used, *others, functools.cache(counter(2)))}) == 6
 
 
 async def test_a_sessions_tools_run_in_its_process_and_their_agent_pays(open_tree, caplog):

@@ -264,3 +264,20 @@ async def test_each_variant_has_its_own_tools_from_a_program_and_from_a_cell(ope
     assert (scores(report, "adds"), scores(report, "multiplies")) == ([1, 1, 1, 1], [1, 0, 1, 0])
     means = f"[one['mean'] for one in (await rlm.evaluate({SUMS}, {variants})).summary.values()]"
     assert await value(session, means) == [1, 0.5]
+
+
+async def test_kept_trials_are_not_used_once_a_tool_or_what_it_uses_is_edited(opened):
+    session = await opened(ScriptedModel([Code("finish(price(context))")]))
+    cases = [
+        {"prompt": "Go.", "context": item, "expected": 4} for item in ("tea", "unknown")
+    ]  # one fails, so all is kept
+    run = f"(await rlm.evaluate({cases}, {{'a': {{'tools': [price]}}}}, max_turns=1)).rows[0]['answer']"
+    tool = "def price(item):\n    asked.append(item)\n    return taxed(PRICES[item])"
+    for edit, answer, calls in (
+        (f"asked, PRICES = [], {{'tea': 2}}\ndef taxed(net): return net * 2\n{tool}", 4, 2),
+        (f"{tool}  # the same", 4, 2),
+        ("def taxed(net): return net * 3", 6, 4),
+        ("PRICES['tea'] = 5", 15, 6),
+        (f"{tool} + 1", 16, 8),
+    ):
+        assert (await value(session, f"{edit}\n{run}"), session.usage.calls) == (answer, calls)

@@ -1,26 +1,25 @@
 """A plain function as a tool, at the end where it runs: its description, its arguments' checks and its result."""
 
 import dataclasses
-import dis
 import enum
 import functools
-import hashlib
 import importlib
 import inspect
 import json
 import re
 import traceback
-import types
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from typing import Any
 from uuid import UUID
 
 from .. import contexts
+from ..digests import digest
 from ..errors import HostError, describe
 from ..schemas import explain
 
 Invoke = Callable[[Callable[[], Any]], Awaitable[Any]]  # given the function with its arguments
 
+_VALUES_COMPARED = 10_000  # of each variable, since every call that gives the tool reads them
 _MODULE = re.compile(r"""('[^']*'|"[^"]*")|\b(?:[A-Za-z_]\w*\.|<locals>\.)+(?=[A-Za-z_])""")
 
 
@@ -46,9 +45,9 @@ class Function:
         return {"type": self.name, "signature": signature, "description": description, "takes_data": True}
 
     def given(self) -> str:
-        """It is being given to an agent. Returns a hash of its code, and of the plain values that are bound into it."""
+        """It is being given to an agent. Returns its digest."""
         self._reported.clear()
-        return hashlib.sha256(ascii(list(_essence(self.function, set()))).encode()).hexdigest()
+        return digest(self.function, _VALUES_COMPARED)
 
     async def serve(self, request: contexts.Request, call: Any, invoke: Invoke) -> Any:
         """`call` and the reply are as `contexts.sendable` makes them."""
@@ -124,33 +123,3 @@ def _plain(value: Any) -> Any:
     if isinstance(value, enum.Enum | _pydantic().BaseModel | UUID):
         return importlib.import_module("pydantic_core").to_jsonable_python(value)
     return value
-
-
-def _essence(value: Any, seen: set[int]) -> Iterator[Any]:
-    """Compiled code stands for the source, which not every function has. What can change by a call is left out."""
-    if value is None or isinstance(value, str | bytes | int | float | complex):
-        yield value
-    elif isinstance(value, frozenset):
-        yield sorted(ascii(list(_essence(item, seen))) for item in value)
-    elif isinstance(value, tuple):
-        yield [list(_essence(item, seen)) for item in value]
-    elif isinstance(value, types.CodeType):
-        yield value.co_code, value.co_names, value.co_exceptiontable, *_essence(value.co_consts, seen)
-    elif callable(value) and id(value) not in seen:
-        yield from _essence(_parts(value), seen | {id(value)})
-
-
-def _parts(function: Any) -> tuple[Any, ...]:
-    if isinstance(function, functools.partial):
-        return function.func, function.args, *function.keywords.items()
-    if isinstance(function, types.MethodType):
-        return (function.__func__,)
-    if not isinstance(function, types.FunctionType):
-        call = type(function).__call__
-        return getattr(function, "__wrapped__", None), call if isinstance(call, types.FunctionType) else None
-    code, enclosed = function.__code__, []
-    rebound = {step.argval for step in dis.get_instructions(code) if step.opname == "STORE_DEREF"}
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        if name not in rebound and cell != types.CellType():
-            enclosed.append(cell.cell_contents)
-    return code, function.__defaults__, *(function.__kwdefaults__ or {}).items(), *enclosed

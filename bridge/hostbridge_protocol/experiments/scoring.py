@@ -3,18 +3,15 @@
 import hashlib
 import inspect
 import math
-import re
-import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from .. import answers, values
+from .. import answers, digests, values
 from ..errors import HostError
 
 Score = Callable[..., Any]
 
 _EXTRAS = ("child", "seconds")
-_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
 
 class Verdict(NamedTuple):
@@ -36,14 +33,12 @@ class Scorer:
             signature.bind(None, None, **dict.fromkeys(self._extras))
         except (TypeError, ValueError) as error:
             raise TypeError(f"score must be a function of (answer, case): {error}") from None
-        self._digest = hashlib.sha256(repr(list(_makeup(self._score, set()))).encode(errors="replace"))
+        self._digest = digests.digest(self._score)
 
     def identity(self, case: Mapping[str, Any], agent_id: str) -> str:
         """All that a verdict depends on. The agent stands for the prompt, the context and the answer."""
-        digest = self._digest.copy()
         rest = [(key, _text(value)) for key, value in case.items() if key not in ("prompt", "context", "files")]
-        digest.update(ascii([agent_id, rest]).encode())
-        return digest.hexdigest()
+        return hashlib.sha256(ascii([self._digest, agent_id, rest]).encode()).hexdigest()
 
     async def verdict(self, answer: Any, case: Mapping[str, Any], **extras: Any) -> Verdict:
         given = self._score(answer, case, **{name: extras[name] for name in self._extras})
@@ -76,32 +71,7 @@ def is_near(answer: Any, expected: Any) -> bool:
     return scalars and len({str(one).strip(" \n.*`").casefold() for one in (answer, expected)}) == 1
 
 
-def _makeup(thing: Any, seen: set[int]) -> Iterator[Any]:
-    """A function's code, and the values and the functions of its own module that it uses. No place, line or address."""
-    if isinstance(thing, types.CodeType):
-        yield thing.co_code, thing.co_names
-        for constant in thing.co_consts:
-            yield from _makeup(constant, seen)
-    elif not isinstance(thing, types.FunctionType):
-        yield _text(thing)
-    elif id(thing) not in seen:
-        seen.add(id(thing))
-        yield from _makeup(thing.__code__, seen)
-        named = [thing.__globals__[name] for name in _names(thing.__code__) if name in thing.__globals__]
-        enclosed = inspect.getclosurevars(thing).nonlocals.values()
-        for used in (*named, *enclosed, *(thing.__defaults__ or ()), *(thing.__kwdefaults__ or {}).values()):
-            is_foreign = isinstance(used, types.FunctionType) and used.__module__ != thing.__module__
-            yield from [used.__qualname__] if is_foreign else _makeup(used, seen)
-
-
-def _names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names(constant)
-
-
 def _text(value: Any) -> str:
     if isinstance(value, set | frozenset):
         return repr(sorted(map(_text, value)))
-    return values.exact_json(value) or _ADDRESS.sub("", repr(value))
+    return values.exact_json(value) or digests.without_addresses(value)
