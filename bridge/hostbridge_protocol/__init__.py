@@ -1,1 +1,1 @@
-"""What the kernel, the guest and the host agree on. Standard library only, and no I/O."""
+"""What the kernel, the guest and the host agree on. It opens no socket, and files only as its importer."""
