@@ -3,13 +3,14 @@
 import json
 import re
 import signal
+import subprocess
 
 import nbformat
 import pytest
 from nbclient import NotebookClient
 from nbformat import v4
 
-from support import cli, spawn, until
+from support import TOOLS, cli, spawn, until
 
 pytestmark = pytest.mark.slow
 
@@ -70,6 +71,17 @@ async def test_a_cell_that_overruns_or_ends_the_kernel_ends_the_run(tmp_path, ce
     assert code == 1
     assert said in err
     assert [[output.output_type for output in cell.outputs] for cell in nbformat.read(file, 4).cells] == [["error"], []]
+
+
+async def test_the_configuration_beside_a_notebook_counts_from_any_folder_once_it_is_trusted(tmp_path):
+    (folder := tmp_path / "my project").mkdir()
+    (folder / "hostbridge.toml").write_text(f"handlers = [{TOOLS!r}]")
+    write(folder / "in.ipynb", "await host.math.add(a=40, b=2)")
+    where = {"cwd": tmp_path, "env": {"HOSTBRIDGE_CONFIG": ""}}
+    code, _, err = await cli("run", "my project/in.ipynb", **where)
+    assert code == 1
+    subprocess.run(re.search("not available.*`(.*)`", err)[1], shell=True, check=True, capture_output=True)
+    assert (await cli("run", "my project/in.ipynb", **where))[:2] == (0, "42\n")
 
 
 async def test_ctrl_c_stops_the_cell_and_saves_what_it_had_printed(tmp_path):

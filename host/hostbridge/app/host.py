@@ -22,7 +22,7 @@ from ..broker.caller import Caller
 from ..broker.handler import collect
 from ..broker.plan import granted
 from ..config import MB, Config
-from ..config.sources import LOCAL_FILE, Loaded
+from ..config.sources import Loaded
 from ..handlers.agents import Agents
 from ..handlers.batches import KeptWork
 from ..handlers.budget import Budget
@@ -334,7 +334,7 @@ class Host:
         from jupyter_core.paths import jupyter_runtime_dir
 
         agents = self.config.agents
-        secret = [paths.home(), paths.cache(), paths.user_config().parent, LOCAL_FILE, *loaded.files]
+        secret = [paths.home(), paths.cache(), paths.user_config().parent, loaded.search.local, *loaded.files]
         code = [*self.own.handler_files(), *self.config.skills, *filter(None, [agents.templates])]
         hidden = [*secret, *self.own.secret_files, *self.skills.evals(), Path(jupyter_runtime_dir())]
         return confinement.make_policy(

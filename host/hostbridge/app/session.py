@@ -59,11 +59,11 @@ class Session:
         **settings: Any,
     ) -> None:
         model = settings.pop("model") if hasattr(settings.get("model"), "complete") else None
-        file, base = (Path(path) if path else None for path in (config, base_config))
+        file, base, folder = (Path(path) if path else None for path in (config, base_config, cwd))
         own = list(handlers)
 
         def make_host(resumed: Resumed | None) -> Host:
-            loaded = sources.load(file, [resumed.session.settings if resumed else {}, settings], base)
+            loaded = sources.load(file, [resumed.session.settings if resumed else {}, settings], base, folder)
             return Host(loaded, own, approver, model, resumed, cwd)
 
         self._make_host = make_host

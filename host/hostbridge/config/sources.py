@@ -35,6 +35,7 @@ class Search(NamedTuple):
     file: Path | None = None
     overrides: Sequence[Mapping[str, Any]] = ()
     base: Path | None = None
+    local: Path = LOCAL_FILE  # the one that needs trust
 
 
 class Loaded(NamedTuple):
@@ -45,8 +46,16 @@ class Loaded(NamedTuple):
     found: Found | None = None
 
 
-def load(file: Path | None = None, overrides: Sequence[Mapping[str, Any]] = (), base: Path | None = None) -> Loaded:
+def load(
+    file: Path | None = None,
+    overrides: Sequence[Mapping[str, Any]] = (),
+    base: Path | None = None,
+    folder: Path | None = None,
+) -> Loaded:
+    """`folder` is the kernel's. Its file counts as it would under Jupyter, unless the working folder has one."""
     search = Search(file, overrides, base)
+    if folder and not LOCAL_FILE.is_file() and (folder / LOCAL_FILE).resolve() != (base and base.resolve()):
+        search = search._replace(local=folder / LOCAL_FILE)
     loaded = build(search, find(search))
     if loaded.hint:
         _log.warning("%s", loaded.hint)
@@ -54,13 +63,13 @@ def load(file: Path | None = None, overrides: Sequence[Mapping[str, Any]] = (), 
 
 
 def find(search: Search) -> Found:
-    file, untrusted = search.file, None
+    file, local, untrusted = search.file, search.local, None
     if file is None and os.environ.get("HOSTBRIDGE_CONFIG"):
         file = Path(os.environ["HOSTBRIDGE_CONFIG"])
-    if file is None and LOCAL_FILE.is_file():
-        if _trust_mark(LOCAL_FILE, data := _read(LOCAL_FILE)).exists():
-            return Found(LOCAL_FILE, data)
-        if search.base is None or not LOCAL_FILE.samefile(search.base):
+    if file is None and local.is_file():
+        if _trust_mark(local, data := _read(local)).exists():
+            return Found(local, data)
+        if search.base is None or not local.samefile(search.base):
             untrusted = data
     if file is None and paths.user_config().is_file():
         file = paths.user_config()
@@ -80,7 +89,7 @@ def build(search: Search, found: Found) -> Loaded:
     except ConfigError:
         validated(Config, before_overrides, "a HOSTBRIDGE_* variable")  # each file was valid by itself
         raise
-    return Loaded(config, [path.absolute() for path in (file, base) if path], _hint(found), search, found)
+    return Loaded(config, [path.absolute() for path in (file, base) if path], _hint(search.local, found), search, found)
 
 
 def check(file: Path, data: bytes) -> Config:
@@ -97,11 +106,11 @@ def trust(file: Path, data: bytes | None = None) -> Config:
     return config
 
 
-def _hint(found: Found) -> str:
+def _hint(local: Path, found: Found) -> str:
     if found.untrusted is None:
         return ""
-    file = LOCAL_FILE.absolute()
-    what = f"The edit to {file}" if found.file == LOCAL_FILE else str(file)
+    file = local.absolute()
+    what = f"The edit to {file}" if found.file == local else str(file)
     # The yes is kept in the home, which a kernelspec can name where a terminal does not.
     home = ["env", f"HOSTBRIDGE_HOME={paths.home()}"] if os.environ.get("HOSTBRIDGE_HOME") else []
     command = shlex.join([*home, sys.executable, "-P", "-m", "hostbridge", "trust", str(file)])

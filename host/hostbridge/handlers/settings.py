@@ -5,6 +5,7 @@ import contextlib
 import os
 import re
 from collections.abc import Awaitable, Callable, Mapping
+from pathlib import Path
 from typing import Any, Protocol
 
 from hostbridge_protocol.errors import HostError
@@ -104,18 +105,18 @@ class Settings(Family):
 
     def _find(self) -> Found:
         found, last = sources.find(self.loaded.search), self.loaded.found
-        if found.untrusted is not None and last and last.file == LOCAL_FILE:
+        if found.untrusted is not None and last and last.file == self.loaded.search.local:
             return last._replace(untrusted=found.untrusted)  # what was trusted holds until the edit is
         return found
 
     async def _follow(self, cell_id: str | None, again: bool) -> list[str]:
-        found, last = self._find(), self.loaded.found
+        found, last, local = self._find(), self.loaded.found, self.loaded.search.local
         if (data := found.untrusted) is not None and (again or data != self._declined):
-            sources.check(LOCAL_FILE, data)
-            answer = await self.ask(cell_id, _TRUST, _shown(data, edited=found.file == LOCAL_FILE))
+            sources.check(local, data)
+            answer = await self.ask(cell_id, _TRUST, _shown(local, data, edited=found.file == local))
             if is_yes(answer or ""):
-                sources.trust(LOCAL_FILE, data)
-                found = Found(LOCAL_FILE, data)
+                sources.trust(local, data)
+                found = Found(local, data)
             elif answer is not None:
                 self._declined = data
         files_model = self._build(found, {}).config.model
@@ -184,9 +185,9 @@ class Settings(Family):
         self._catalog.reopen()
 
 
-def _shown(data: bytes, edited: bool) -> str:
+def _shown(file: Path, data: bytes, edited: bool) -> str:
     """No line of the file can pass for one of the question's, or hide another."""
     lines = spelled_out(data.decode("utf-8-sig")).rstrip("\n").split("\n")
     state = "An edited configuration" if edited else "A new configuration"
-    first = spelled_out(f"{state}, which can name code to run as you: {LOCAL_FILE.absolute()}").replace("\n", r"\n")
+    first = spelled_out(f"{state}, which can name code to run as you: {file.absolute()}").replace("\n", r"\n")
     return "\n".join([first, *(f"| {line}" for line in lines)])
