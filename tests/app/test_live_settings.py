@@ -176,6 +176,13 @@ async def test_an_edit_loses_no_running_agent_no_conversation_and_nothing_spent(
     assert int(await project.run("after['usage']['calls'] - before['usage']['calls']")) >= 2
 
 
+async def test_an_agent_that_is_granted_a_handler_by_an_edit_asks_under_its_name(project):
+    project.server.script = lambda asked: Say(code="finish(await host.mail.send(to='ada'))")
+    await project.apply(f"{HANDLERS}model = 'openai-chat:scripted'\nagents.grants = ['mail.send']")
+    assert "['sent']" in await project.run("await rlm.map('Send it.', ['one'])", ["y"])
+    assert project.frontend.prompts[0].startswith("The agent 'item-0' (agent-")
+
+
 async def test_a_cell_of_an_agent_in_the_persons_kernel_neither_asks_for_trust_nor_sets_a_model(project):
     edit = f"open('hostbridge.toml', 'w').write({HANDLERS + '# by the agent'!r})"
     tries = "[host.model.set(name='openai-chat:other'), host.trust(), host.math.add(a=1)]"

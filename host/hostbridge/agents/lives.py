@@ -249,7 +249,7 @@ class Lives:
         grants = [[*self._table.built_in, *self._config.grants]]
         if agent.spec.ceiling is not None:
             grants.append([*agent.spec.ceiling, "agent.finish", "agent.wants_json", "context.*"])
-        caller = Caller("agent", agent.id, depth=agent.depth)
+        caller = Caller("agent", agent.id, depth=agent.depth, name=agent.name)
         return above.delegate(caller, *grants, clock=clock, tools=self.toolboxes.handlers(agent))
 
     def _broker_at_rest(self, agent: Agent) -> Broker:

@@ -14,6 +14,7 @@ class Caller:
     agent_id: str | None = None  # for a Run, of whoever started it
     run_id: str | None = None
     depth: int = 0
+    name: str = ""  # of an agent, as the displays have it; a model may have chosen it
 
     @property
     def is_person(self) -> bool:
@@ -30,4 +31,5 @@ class Caller:
         return frozenset(audience for audience, belongs in member.items() if belongs)
 
     def __str__(self) -> str:
-        return {"person": "Your cell", "agent": f"The agent {self.agent_id}", "run": "Sandboxed code"}[self.role]
+        agent = f"{self.name!r} ({self.agent_id})" if self.name else self.agent_id
+        return {"person": "Your cell", "agent": f"The agent {agent}", "run": "Sandboxed code"}[self.role]
