@@ -63,8 +63,8 @@ class ChatMagics(Magics):
             --model M  the model from now on
             --cells    also show it the cells that you have run since its last turn, with their outputs
             --here     run its code in this kernel, among your variables, each cell after your yes
-            --tools F,G  functions of yours that it may call; this and the next four hold from now on
-            --instructions TEXT, --temperature T, --max-turns N, --budget usd=0.5
+            --tools F,G  functions of yours that it may call; this and the next five hold from now on
+            --instructions TEXT, --sub-model M, --temperature T, --max-turns N, --budget usd=0.5
 
         %chat get NAME ...   copy its variables into this kernel, or its files into this folder
         %chat keep           put the code of its last turn into a new cell

@@ -9,6 +9,7 @@ from hostbridge_protocol.client.tools import by_name
 FLAGS: dict[str, dict[str, Any]] = {
     "--tools": {"action": "append", "metavar": "F,G", "help": "functions that it may call, or a list of them"},
     "--instructions": {"metavar": "TEXT", "help": "added to its system prompt: quoted text, or a variable"},
+    "--sub-model": {"metavar": "M", "help": "for its plain calls and its sub-agents"},
     "--temperature": {"type": float},
     "--max-turns": {"type": int},
     "--budget": {"action": "append", "metavar": "usd=0.5", "help": "calls, tokens or usd, for it and all below it"},
@@ -18,16 +19,17 @@ FLAGS: dict[str, dict[str, Any]] = {
 def options(parsed: Any, namespace: dict[str, Any]) -> dict[str, Any]:
     """Those that were given."""
     found = {
-        "tools": parsed.tools and _tools(_items(parsed.tools), namespace),
+        "tools": parsed.tools and _tools(items(parsed.tools), namespace),
         "instructions": parsed.instructions and _text(parsed.instructions, namespace),
+        "sub_model": parsed.sub_model,
         "temperature": parsed.temperature,
         "max_turns": parsed.max_turns,
-        "budget": parsed.budget and dict(map(_limit, _items(parsed.budget))),
+        "budget": parsed.budget and dict(map(_limit, items(parsed.budget))),
     }
     return {name: value for name, value in found.items() if value is not None}
 
 
-def _items(words: list[str]) -> list[str]:
+def items(words: list[str]) -> list[str]:
     return [item.strip() for word in words for item in word.strip("\"'").split(",") if item.strip()]
 
 

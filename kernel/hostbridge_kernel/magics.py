@@ -70,6 +70,7 @@ class HostMagics(Magics):
     @argument("--schema", help="a variable holding a JSON Schema or a pydantic model for the answer")
     @argument("--model")
     @argument("--runtime", choices=("kernel", "sandbox"))
+    @argument("--skills", action="append", metavar="A,B", help="names or folders, in place of the configured ones")
     @_agent_options
     @cell_magic
     def ask(self, line: str, cell: str) -> Any:
@@ -77,6 +78,8 @@ class HostMagics(Magics):
         options = parse_argstring(self.ask, line)
         schema = options.schema and self._variable(options.schema)
         given = {"model": options.model, "runtime": options.runtime, **flags.options(options, self.shell.user_ns)}
+        if options.skills:
+            given["skills"] = flags.items(options.skills)
         kwargs = outcome(as_kwargs(self._api.client, given, schema))
         named = {name: self._variable(name) for name in options.variables}
 

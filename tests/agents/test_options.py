@@ -1,10 +1,13 @@
 """The options of one call. The model is scripted; the code that it is made to say really runs."""
 
+import shlex
+
 import pytest
 
 from hostbridge import HostError
 from hostbridge.testing import Code, ScriptedModel
-from support import chatty, failure, obedient, value
+from model_server import Say
+from support import chatty, cli, failure, obedient, value
 
 pytestmark = pytest.mark.usefixtures("guest")
 IN_GUESTS = {"runtime": "sandbox"}
@@ -77,3 +80,72 @@ async def test_options_hold_for_later_messages_and_after_a_resume(open_session):
     assert (await failure(resumed, "await (await rlm.list_subagents())[0].send('1 + 1')"))[0] == "max_turns"
     assert model.prompts[0].system.endswith("Be brief.")
     assert model.prompts[0].temperature == 0.5
+
+
+OPTIONS = "instructions='Be brief.', temperature=0.25, max_turns=7, sub_model='scripted:model', tools=[double], "
+OPTIONS += "budget={'calls': 9}, skills=[skill]"
+FLAGS = "--instructions 'Be brief.' --temperature 0.25 --max-turns 7 --sub-model scripted:model --tools double "
+FLAGS += "--budget calls=9"
+
+
+@pytest.fixture
+def skill(tmp_path):
+    (folder := tmp_path / "my skills" / "tidy").mkdir(parents=True)
+    (folder / "SKILL.md").write_text("---\nname: tidy\ndescription: Tidies tables.\n---\nDrop empty rows.")
+    return folder
+
+
+async def test_every_option_reaches_the_agent_through_every_interface(open_session, skill):
+    model = ScriptedModel(
+        lambda prompt: Code("finish([double(2), await rlm.llm('Hi.')])") if prompt.with_tool else "Hi"
+    )
+    agents = IN_GUESTS | {"sub_model": "other:unreachable"}  # so the plain call needs the option
+    session = await open_session(model=model, agents=agents, models={"allowed": ["other:unreachable"]})
+    await value(session, definitions := f"skill = {str(skill)!r}\ndef double(n: int):\n    return 2 * n")
+    exec(definitions, names := {"session": session})
+    cases = "[{'prompt': 'Go.', 'expected': 0}]"
+
+    async def program(code):
+        exec(f"async def main():\n    return {code}", names)
+        return await names["main"]()
+
+    async def cell(code):
+        return await value(session, code)
+
+    for run, code in (
+        (cell, f"await rlm.ask('Go.', {OPTIONS})"),
+        (cell, f"await (await rlm.run('Go.', {OPTIONS})).result()"),
+        (cell, f"(await rlm.map('Go.', [1], {OPTIONS}))[0]"),
+        (cell, f"await (await rlm.agent({OPTIONS})).send('Go.')"),
+        (cell, f"await (await rlm.agent(skills=skill)).send('Go.', {OPTIONS.removesuffix(', skills=[skill]')})"),
+        (cell, f"(await rlm.evaluate({cases}, {{'a': dict({OPTIONS})}})).rows[0]['answer']"),
+        (cell, f"%%ask {FLAGS} --skills '{skill}'\nGo."),
+        (cell, f"%%chat {FLAGS}\nGo."),
+        (program, f"await session.ask('Go.', {OPTIONS})"),
+        (program, f"await (await session.agent({OPTIONS})).send('Go.')"),
+        (program, f"(await session.evaluate({cases}, {OPTIONS})).rows[0]['answer']"),
+    ):
+        assert await run(code) == [4, "Hi"], code
+        prompt = model.prompts[-2]
+        assert prompt.temperature == 0.25, code
+        for words in ("Be brief.", "7 replies", "9 model calls", *["Tidies tables."] * ("%%chat" not in code)):
+            assert words in prompt.system, code
+
+
+@pytest.mark.slow
+async def test_the_command_takes_options_and_a_resume_takes_its_tools_again(server, skill, tmp_path):
+    source = "def double(n: int):\r\n    print('called')\r\n    return 2 * n\r\n"
+    (tools := tmp_path / "my tools.py").write_bytes(source.encode("utf-8-sig"))
+    replies = iter([Say(code="n = double(2)"), Say(code="finish(double(21))")])
+    server.script = lambda asked: next(replies)
+    ask = ["ask", "Go.", "--model", "openai-chat:scripted", "--runtime", "sandbox", "--set", "budget.calls=1"]
+    options = ["--skill", skill, "--instructions", "Be brief.", "--temperature", "0.25", "--max-turns", "7"]
+    code, out, err = await cli(*ask, *options, "--sub-model", "openai-chat:scripted", "--tool", f"{tools}:double")
+    assert (code, out) == (1, "") and "called" in err
+    advice = shlex.split(err.partition("To go on: hostbridge")[2].splitlines()[0])
+    assert (await cli(*advice))[:2] == (0, "42\n")
+    assert server.requests[-1].body["temperature"] == 0.25
+    for words in ("Be brief.", "7 replies", "Tidies tables.", "You can call, in a cell: double."):
+        assert words in server.requests[-1].system
+    code, _, err = await cli(*ask, "--tool", f"{tools}:triple")
+    assert code == 2 and "has no function 'triple'" in err

@@ -17,6 +17,9 @@ from ..util.secrets import redact
 F = TypeVar("F", bound=Callable[..., Any])
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 PATH = click.Path(path_type=Path)
+tool_option = click.option(
+    "--tool", "tools", multiple=True, metavar="FILE.py:F,G", help="Functions of a file or module that it may call."
+)
 
 
 def config_options(command: F) -> F:

@@ -23,7 +23,7 @@ from ..store.database import Database
 from ..store.history import History
 from ..store.notes import Notes
 from ..util import disks, paths
-from .common import PATH, brief_errors, config_options, echo
+from .common import PATH, brief_errors, config_options, echo, tool_option
 
 _UNITS = {"s": 1, "h": 3600, "d": 86_400, "w": 604_800}  # no `m`, which may be meant as minutes or as months
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -129,20 +129,23 @@ def view(session_id: str, agent: str | None, cells: bool, unredacted: bool) -> N
 @sessions.command()
 @click.argument("session_id", metavar="ID")
 @click.argument("prompt", required=False)
+@tool_option
 @config_options
-def resume(session_id: str, prompt: str | None, config: Path | None, settings: dict[str, Any]) -> None:
+def resume(
+    session_id: str, prompt: str | None, tools: tuple[str, ...], config: Path | None, settings: dict[str, Any]
+) -> None:
     """Go on from where a session stopped, or with a new PROMPT, and print the answer."""
     from ..app.session import Session
-    from .asking import drive
+    from .asking import drive, tools_named
 
     async def go_on(session: Session) -> Any:
         if session.roots or prompt:
-            return await session.resume(prompt)
+            return await session.resume(prompt, **tools_named(tools))
         await session.wait()  # a notebook's children
         return f"The session's agents have ended; see `hostbridge sessions show {session.id}`."
 
     with brief_errors():
-        drive(go_on, resume=session_id, config=config, **settings)
+        drive(go_on, tools, resume=session_id, config=config, **settings)
 
 
 @sessions.command()
