@@ -50,6 +50,7 @@ class ChatMagics(Magics):
         self._here = Here(shell, client, cells, outputs, questions)
         self._last = _DEFAULT  # the conversation that `%chat` means
         self._seen: dict[str, int] = {}  # how many of the person's cells had run at each conversation's last turn
+        self._tools: dict[str, list[str]] = {}  # the names after each conversation's last `--tools`
 
     @line_cell_magic
     def chat(self, line: str, cell: str | None = None) -> Any:
@@ -109,7 +110,7 @@ class ChatMagics(Magics):
             raise UsageError("write the message below the line with %%chat")
         named, request = {name: self.shell.user_ns[name] for name in names}, blocking(self._client)
         payload = {"prompt": without_surrogates(text), "model": options.model}
-        payload["kwargs"] = outcome(as_kwargs(self._client, flags.options(options, self.shell.user_ns))) or None
+        given = flags.options(options, self.shell.user_ns)
         if options.here:
             payload["here"] = {name: f"of type {_kind(value)}" for name, value in named.items()}
         else:
@@ -119,6 +120,11 @@ class ChatMagics(Magics):
         self._last, agent_id, count = name, opened["id"], self._outputs.count
         if earlier := opened["earlier"]:
             print(plain(f"This is a new conversation. `%chat resume {earlier['id']}` goes on with {_title(earlier)}."))
+        if options.tools:
+            self._tools[agent_id] = flags.items(options.tools)
+        elif (earlier_names := self._tools.get(agent_id)) and self.shell.user_ns.keys() >= set(earlier_names):
+            given["tools"] = flags.tools(earlier_names, self.shell.user_ns)  # one may have been mended since
+        payload["kwargs"] = outcome(as_kwargs(self._client, given)) or None
         if options.cells:
             payload["cells"], figures = self._outputs.since(self._seen.get(agent_id, 0))
             payload["images"] = attachments.encoded(figures)

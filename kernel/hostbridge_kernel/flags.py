@@ -19,7 +19,7 @@ FLAGS: dict[str, dict[str, Any]] = {
 def options(parsed: Any, namespace: dict[str, Any]) -> dict[str, Any]:
     """Those that were given."""
     found = {
-        "tools": parsed.tools and _tools(items(parsed.tools), namespace),
+        "tools": parsed.tools and tools(items(parsed.tools), namespace),
         "instructions": parsed.instructions and _text(parsed.instructions, namespace),
         "sub_model": parsed.sub_model,
         "temperature": parsed.temperature,
@@ -33,14 +33,14 @@ def items(words: list[str]) -> list[str]:
     return [item.strip() for word in words for item in word.strip("\"'").split(",") if item.strip()]
 
 
-def _tools(names: list[str], namespace: dict[str, Any]) -> dict[str, Any]:
-    tools: dict[str, Any] = {}
+def tools(names: list[str], namespace: dict[str, Any]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
     for name in names:
         if name not in namespace:
             raise UsageError(f"there is no function named {name!r}; define it in an earlier cell")
         value = namespace[name]
-        tools |= by_name(value if isinstance(value, list | tuple | dict) else {name: value})
-    return tools
+        found |= by_name(value if isinstance(value, list | tuple | dict) else {name: value})
+    return found
 
 
 def _text(word: str, namespace: dict[str, Any]) -> str:

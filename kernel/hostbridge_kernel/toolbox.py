@@ -9,6 +9,7 @@ import contextlib
 import contextvars
 import inspect
 import os
+import re
 import signal
 import sys
 import threading
@@ -56,7 +57,7 @@ class KernelToolbox:
 
         if (key := f"{self._id}/{name}/{id(function):x}") not in self._functions:
             _refuse_if_it_needs_the_host(name, function)
-            self._functions[key] = Function(name, function)
+            self._functions[key] = Function(name, function, self._tell)
         self.attend()
         return self._functions[key].facts | {"key": key, "digest": self._functions[key].given()}
 
@@ -169,9 +170,14 @@ class KernelToolbox:
                 result = bound()
             return await self._stepwise(result) if inspect.isawaitable(result) else result
         except (Exception, SystemExit) as error:
-            if report := function.report(error):
-                print(report, end="", file=sys.stderr, flush=True)
+            function.report(error)
             raise
+
+    def _tell(self, report: str) -> None:
+        def place(found: re.Match[str]) -> str:
+            return " ".join(self._kernel.shell.compile.format_code_name(found[1]) or [found[0]])
+
+        print(re.sub(r'File "(.*?)"', place, report), file=sys.stderr, flush=True)
 
     @types.coroutine
     def _stepwise(self, work: Awaitable[Any]) -> Generator[Any, Any, Any]:

@@ -118,8 +118,10 @@ async def test_the_agent_gets_a_redacted_failure_and_the_author_one_traceback(op
     )
     cell = await session.execute(f"answers = await rlm.map({caught('fetch()')!r}, [1, 2], tools=[fetch])")
     assert await value(session, "answers") == [["handler_error", '"fetch" raised ValueError: refused [redacted]']] * 2
-    assert cell.transcript().count("line 4, in fetch") == 1
+    assert cell.transcript().count("Cell In[1], line 4, in fetch") == 1
     assert "toolbox.py" not in cell.transcript()
+    cell = await session.execute(f"await rlm.ask({caught('f()')!r}, tools={{'f': lambda: object()}});")
+    assert "its result is of type object" in cell.stderr
 
 
 async def test_a_tool_calls_the_host_with_one_slot_and_its_agent_pays(open_tree):
@@ -154,7 +156,7 @@ tools = [shout, blocking, nested]
 
 
 async def test_a_tool_runs_while_no_cell_waits_and_while_a_magic_blocks(open_tree):
-    session = await open_tree(model := working())
+    session = await open_tree(model := chatty())
     await value(session, "import asyncio\nasync def late(n: int):\n    await asyncio.sleep(0.01)\n    return n + 1")
     await value(session, "child = await rlm.run('finish(late(1))', tools=[late])")
     await asyncio.wait_for(session.wait(), 30)
@@ -164,6 +166,10 @@ async def test_a_tool_runs_while_no_cell_waits_and_while_a_magic_blocks(open_tre
     assert model.prompts[-1].system.endswith("\nBe brief.")
     assert "3 model calls" in model.prompts[-1].system
     assert await value(session, f"%%chat {flags}\nfinish(late(3))") == 4
+    await value(session, "agent = await rlm.agent(tools=[late])\ndef late(n: int):\n    return -n")
+    assert await value(session, "%%chat --budget calls=3\nfinish(late(3))") == -3
+    assert await value(session, "await agent.send('finish(late(3))')") == 4
+    assert await value(session, "await agent.send('finish(late(3))', tools=[late])") == -3
     assert "no function named 'early'" in (await session.execute("%%ask --tools early\nfinish(1)")).transcript()
 
 

@@ -24,7 +24,9 @@ _MODULE = re.compile(r"""('[^']*'|"[^"]*")|\b(?:[A-Za-z_]\w*\.|<locals>\.)+(?=[A
 
 
 class Function:
-    def __init__(self, name: str, function: Callable[..., Any]) -> None:
+    def __init__(self, name: str, function: Callable[..., Any], tell: Callable[[str], None] | None = None) -> None:
+        """`tell` gives its author the text of a failure."""
+        self._tell = tell
         self.name = name
         self.function = function
         self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
@@ -59,19 +61,19 @@ class Function:
             except TypeError:
                 return await contexts.sendable(request, _plain(result), "its result")
         except (TypeError, ValueError, OSError) as error:
+            self.report(TypeError(str(error)))
             raise HostError(f"{self.name} has run, so do not call it again, but {error}", "invalid_result") from None
 
-    def report(self, error: BaseException) -> str | None:
-        """A failure for the function's author. None if one like it was reported since the function was last given."""
+    def report(self, error: BaseException) -> None:
+        """Tell its author, unless a failure like it was reported since the function was last given."""
         own = error.__traceback__
         while own and own.tb_frame.f_globals.get("__name__", "").startswith("hostbridge"):
             own = own.tb_next
         kind = type(error), own.tb_frame.f_code.co_name if own else "", own.tb_lineno if own else None
-        if kind in self._reported:
-            return None
-        self._reported.add(kind)
-        lines = traceback.format_exception(type(error), error, own)
-        return f"The tool {self.name} failed, and the agent is told so. Repeats are not shown.\n{''.join(lines)}"
+        if self._tell and kind not in self._reported:
+            self._reported.add(kind)
+            lines = "".join(traceback.format_exception(type(error), error, own)).rstrip()
+            self._tell(f"The tool {self.name} failed, and the agent is told so. Repeats are not shown.\n{lines}")
 
     def _bind(self, call: Any) -> inspect.BoundArguments:
         try:

@@ -63,7 +63,7 @@ class Toolboxes:
     def add(self, name: str, function: Callable[..., Any]) -> dict[str, Any]:
         """A function of this process. As a cell's toolbox does, it returns what a request says of the tool."""
         if (key := f"{self._id}/{name}/{id(function):x}") not in self._own:
-            self._own[key] = Function(name, function)
+            self._own[key] = Function(name, function, partial(_log.warning, "%s"))
         return facts_of(self._own[key]) | {"key": key, "digest": self._own[key].given()}
 
     def attend(self) -> None:
@@ -175,8 +175,7 @@ class Toolboxes:
             result = bound() if is_async else await threads.run(in_context, partial(asyncio.sleep, 0))
             return await result if inspect.isawaitable(result) else result
         except (Exception, SystemExit) as error:
-            if report := function.report(error):
-                _log.warning("%s", report.rstrip())
+            function.report(error)
             raise
 
     async def _call_kernel(self, agent: Agent, name: str, source: _Source, call: Any, agent_id: str) -> Any:
