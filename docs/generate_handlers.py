@@ -24,7 +24,8 @@ def module_of(entry):
 
 print("# Built-in handlers\n")
 print("Generated from the table by `docs/generate_handlers.py`. `host.describe` gives the full schemas,")
-print("and [configuration](configuration.md#features) says when each family is there.")
+print("and [configuration](configuration.md#features) says when each [family](glossary.md#family) is there.")
+print("A [Run](glossary.md#run) is one execution of untrusted code, in a [guest](glossary.md#guest) of its own.")
 for module, entries in itertools.groupby(sorted(host.table.built_in.values(), key=module_of), module_of):
     print(f"\n## {module.rpartition('.')[2].capitalize()}\n\n{inspect.getdoc(sys.modules[module])}\n")
     print("| Call | Effect | What it does |\n|---|---|---|")
