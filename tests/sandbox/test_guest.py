@@ -67,7 +67,7 @@ async def test_it_just_works(sandbox, code, result):
 
 
 @pytest.mark.slow
-async def test_everyday_programs_print_what_native_cpython_prints(sandbox, tmp_path):
+async def test_the_benchmarks_programs_print_what_native_cpython_prints(sandbox, tmp_path):
     programs = load_programs()
     assert len(programs) >= 100
 

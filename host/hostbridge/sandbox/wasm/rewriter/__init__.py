@@ -2,7 +2,9 @@
 
 from typing import NamedTuple
 
+from . import profiles
 from .binary import NotUnderstoodError
+from .inlining import inline
 from .linking import link
 from .patching import patch
 from .writing import write
@@ -20,4 +22,5 @@ class Rewritten(NamedTuple):
 
 def rewrite(component: bytes) -> Rewritten:
     program, image = link(component, PROCEDURES)
+    inline(program, profiles.load())
     return Rewritten(write(program), image)

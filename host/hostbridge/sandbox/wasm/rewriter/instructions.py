@@ -16,10 +16,16 @@ BR, BR_IF, BR_TABLE, RETURN, CALL, CALL_INDIRECT, DROP, SELECT = 0x0C, 0x0D, 0x0
 LOCAL_GET, LOCAL_SET, LOCAL_TEE, GLOBAL_GET, GLOBAL_SET = range(0x20, 0x25)
 LOADS, STORES = range(0x28, 0x36), range(0x36, 0x3F)
 I32_LOAD, I32_STORE = LOADS[0], STORES[0]
-I32_CONST, I64_CONST, F32_CONST, F64_CONST, I32_EQZ, I32_EQ = range(0x41, 0x47)
+I32_CONST, I64_CONST, F32_CONST, F64_CONST, I32_EQZ, I32_EQ, I32_NE = range(0x41, 0x48)
 I32_ADD = 0x6A
 NOTHING, F64, F32, I64, I32 = 0x40, *range(0x7C, 0x80)  # what a block yields, and the types of values
 VALUE_TYPES = bytes([I32, I64, F32, F64])
+ZEROS: dict[int, Instruction] = {
+    I32: (I32_CONST, 0),
+    I64: (I64_CONST, 0),
+    F32: (F32_CONST, bytes(4)),
+    F64: (F64_CONST, bytes(8)),
+}
 # No instruction, but a note on the `br_if` or `if` that follows: whether its condition is nearly always true.
 HINT = -1
 

@@ -1,0 +1,180 @@
+"""Other builds of the guest than the product's, all from one snapshot and run in this process.
+
+python benchmarks/guest_builds.py profile        writes the rewriter's profile, from `everyday/` and `training/`
+python benchmarks/guest_builds.py passes         what each pass earns on `held_out/`
+python benchmarks/guest_builds.py same [TESTS]   compares a plain guest with a rewritten one: on the programs here,
+                                                 or on these files of CPython's `Lib/test`
+"""
+
+import collections
+import gc
+import os
+import shutil
+import statistics
+import sys
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import wasmtime
+from programs import load_programs
+from wasmtime.component import Component
+
+from hostbridge.sandbox.wasm import build, rewriter
+from hostbridge.sandbox.wasm.engine import THREAD_STACK_BYTES, new_config
+from hostbridge.sandbox.wasm.machine import Instance, Machine
+from hostbridge.sandbox.wasm.rewriter import counting, linking, profiles, writing
+from hostbridge.util import paths
+from hostbridge_protocol import packets, values
+
+TRAINING = ("everyday/*.py", "training/*.py")
+REGRESSION = """
+import io, random, sys, unittest
+sys.path.insert(0, "/library")
+random.seed(0)
+import test.support
+test.support.use_resources, test.support.verbose = {{}}, 0
+result = {{}}
+
+class Outcomes(unittest.TestResult):
+    def startTest(self, test):
+        result[test.id()] = "passed"
+    def addError(self, test, error):
+        result[test.id()] = error[0].__name__
+    def addSubTest(self, test, part, error):
+        if error:
+            self.addError(test, error)
+    def addSkip(self, test, reason):
+        result[test.id()] = "skipped"
+    addFailure = addError
+
+unittest.defaultTestLoader.loadTestsFromName("test.{}").run(Outcomes())
+"""
+
+
+class Builds:
+    def __init__(self, work):
+        self.work = Path(work)
+        paths.cache().mkdir(parents=True, exist_ok=True)
+        self.component = build.take_snapshot(paths.cache(), self.work)
+
+    def link(self):
+        return linking.link(self.component, rewriter.PROCEDURES)
+
+    def plain(self):
+        """componentize-py's own libraries, with the patches. wasmtime copies their data over the image."""
+        return self._assemble(self.component, self.link()[1])
+
+    def rewritten(self):
+        return self._assemble(*rewriter.rewrite(self.component))
+
+    def of(self, program, image):
+        return self._assemble(writing.write(program), image)
+
+    def _assemble(self, code, image):
+        folder = Path(tempfile.mkdtemp(dir=self.work))
+        build.assemble(self.work, Component(wasmtime.Engine(new_config()), code).serialize(), image, folder)
+        return Machine(folder)
+
+
+Outcome = collections.namedtuple("Outcome", "report printed seconds")
+
+
+def run(machine, code, folders=()):
+    """In a fresh guest, whose memory can be read afterwards. The seconds are of CPU."""
+    packet = packets.encode(packets.EXECUTE, packets.KEEP, *values.pack({"mode": "program", "code": code}))
+    machine.receive = lambda seconds: time.sleep(seconds) or b""
+    with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile() as printed:
+        guest = Instance(machine, 1 << 30, {"/tmp": scratch, **dict(folders)})
+        guest.warm("/tmp")
+        ours = os.dup(1)
+        os.dup2(printed.fileno(), 1)
+        began = time.thread_time()
+        try:
+            returned = packets.decode(guest.execute(packet))
+            report = values.unpack(returned.text, returned.buffers)
+        except wasmtime.WasmtimeError as error:
+            report = {"error": str(error).strip().splitlines()[-1]}
+        seconds = time.thread_time() - began
+        guest.close()
+        os.dup2(ours, 1)
+        os.close(ours)
+        printed.seek(0)
+        return Outcome(report, printed.read(), seconds)
+
+
+def profile(builds):
+    """Each set of programs weighs the same, and so does each program in its set."""
+    program, image = builds.link()
+    counters = counting.Counters(program, image)
+    machine, totals = builds.of(program, image), {}
+    for files in TRAINING:
+        programs = load_programs(files)
+        for name, code in programs.items():
+            report = run(machine, code).report
+            assert "error" not in report, (name, report)
+            counted = counters.read(machine.memory.contents())
+            length = sum(sum(counts.stretches) for counts in counted.values())
+            weight = profiles.TOTAL / len(TRAINING) / len(programs) / length
+            for function, counts in counted.items():
+                totals[function] = added(totals.get(function), counts, weight)
+    profiles.save({function: rounded(counts) for function, counts in totals.items()})
+    print(f"{len(totals)} functions are in {profiles.FILE}")
+
+
+def added(total, counts, weight):
+    total = total or profiles.Counts([0] * len(counts.stretches), [collections.Counter() for _ in counts.targets])
+    for reached, more in zip(total.targets, counts.targets, strict=True):
+        reached.update({name: hits * weight for name, hits in more.items()})
+    return total._replace(stretches=[a + b * weight for a, b in zip(total.stretches, counts.stretches, strict=True)])
+
+
+def rounded(counts):
+    def short(count):
+        return float(f"{count:.2g}")
+
+    targets = [{name: short(hits) for name, hits in reached.items()} for reached in counts.targets]
+    return profiles.Counts(list(map(short, counts.stretches)), targets)
+
+
+def passes(builds):
+    """The least CPU time of each program inside the guest, with the builds taking turns."""
+    machines = {"plain": builds.plain(), "linked": builds.of(*builds.link()), "and inlined": builds.rewritten()}
+    for files, rounds in (("held_out/varied.py", 15), ("held_out/bound.py", 7)):
+        least = []
+        for code in load_programs(files).values():
+            turns = [[run(machine, code).seconds for machine in machines.values()] for _ in range(rounds)]
+            least.append(list(map(min, zip(*turns, strict=True))))
+        for at, name in enumerate(machines):
+            gain = statistics.geometric_mean(times[max(0, at - 1)] / times[at] for times in least)
+            print(f"{files}, {name}: {sum(times[at] for times in least) * 1000:.1f} ms, {gain:.2f}x the one before")
+
+
+def same(builds, *tests):
+    machines, folders, programs = (builds.plain(), builds.rewritten()), {}, load_programs()
+    if tests:
+        folders = {"/library": tempfile.mkdtemp(dir=builds.work)}
+        shutil.copytree(Path(tests[0]).parent, Path(folders["/library"], "test"))
+        programs = {Path(test).stem: REGRESSION.format(Path(test).stem) for test in tests}
+    differing = []
+    for name, code in programs.items():
+        plain, rewritten = (run(machine, code, folders) for machine in machines)
+        if plain.report != rewritten.report or (plain.printed != rewritten.printed and not tests):
+            differing.append(name)
+        if tests:
+            one, other = (each.report.get("result") or {name: str(each.report)[:200]} for each in (plain, rewritten))
+            print(name, dict(collections.Counter(other.values())), *sorted(one.items() ^ other.items()), flush=True)
+    print(f"{len(programs) - len(differing)} of {len(programs)} are the same", *differing)
+    sys.exit(bool(differing))
+
+
+if __name__ == "__main__":
+    if not (command := {"profile": profile, "passes": passes, "same": same}.get("".join(sys.argv[1:2]))):
+        sys.exit(__doc__)
+    arguments = sys.argv[2:]
+    gc.disable()
+    threading.stack_size(THREAD_STACK_BYTES)
+    with tempfile.TemporaryDirectory() as work, ThreadPoolExecutor(1) as thread:
+        thread.submit(command, Builds(work), *arguments).result()
