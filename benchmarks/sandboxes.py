@@ -8,11 +8,7 @@ from harness import Row, timed
 from programs import load_programs
 
 CALLS = 500
-COMPUTE = [
-    "def fib(n):\n    return n if n < 2 else fib(n - 1) + fib(n - 2)\nassert fib(26) == 121393",
-    "counts = {}\nfor n in range(200_000):\n    counts[n % 997] = counts.get(n % 997, 0) + 1\nassert len(counts) == 997",
-    "words = sorted(str(n * 7919 % 100_003) for n in range(60_000))\nassert len(' '.join(words).split()) == 60_000",
-]
+VARIED, BOUND = (list(load_programs(f"held_out/{name}.py").values()) for name in ("varied", "bound"))
 # None of them is among the first uses that the build runs, so no answer is in sympy's cache.
 SYMPY = [
     f"import sympy\nx = sympy.Symbol('x')\nstr(sympy.{call})"
@@ -49,15 +45,14 @@ async def ours(**settings):
 
 
 @contextlib.asynccontextmanager
-async def eryx(preimport=False, callbacks=False):
+async def eryx(imports_of=(), callbacks=False):
+    """Its documented fast path is a snapshot with the very modules that the programs import, and their callbacks."""
     import eryx
 
     options = {"callbacks": [{"name": "add", "fn": add, "description": "Adds."}]} if callbacks else {}
-    if preimport:  # its documented fast path: a snapshot with the very modules that the programs import
-        found = re.findall(r"(?m)^(?:import|from) ([\w.]+)", "\n".join(load_programs().values()))
-        options["imports"] = sorted(
-            {*found, "_strptime"} - {"sqlite3"} if not _eryx_runs("import sqlite3") else {*found, "_strptime"}
-        )
+    if imports_of:
+        found = re.findall(r"(?m)^(?:import|from) ([\w.]+)", "\n".join(imports_of))
+        options["imports"] = sorted({*found, "_strptime"})
     sandbox = eryx.SandboxFactory(**options).create_sandbox() if options else eryx.Sandbox()
     yield sandbox.execute  # which starts from a fresh instance each time
 
@@ -75,27 +70,13 @@ async def monty():
         yield run
 
 
-def _eryx_runs(code):
-    import eryx
-
-    with contextlib.suppress(eryx.EryxError):
-        return eryx.Sandbox().execute(code)
-    return None
-
-
-@cache
-def everyday():
-    """Those that pyeryx can run too."""
-    return [code for code in load_programs().values() if _eryx_runs(code)]
-
-
 @cache
 def in_montys_subset():
     from pydantic_monty import Monty, MontyError
 
     able = []
     with Monty() as pool:
-        for code in everyday():
+        for code in VARIED:
             with contextlib.suppress(MontyError), pool.checkout() as session:
                 session.feed_run(code, print_callback=lambda *_: None)
                 able.append(code)
@@ -129,13 +110,19 @@ def row(name, title, programs, peers, **options):
 
 
 BOTH = {"pyeryx": eryx, "Monty": monty}
-ERYX = {"pyeryx": eryx, "pyeryx, imports in its snapshot": partial(eryx, preimport=True)}
+BEST = "pyeryx, imports in its snapshot"
 ROWS = [
-    row("programs", "The everyday programs, each fresh, in total", everyday, ERYX),
+    row(
+        "programs",
+        f"{len(VARIED)} varied programs, each fresh, in total",
+        VARIED,
+        {BEST: partial(eryx, VARIED), "pyeryx": eryx},
+        times=3,
+    ),
     row("subset", "Those of them that Monty can run", in_montys_subset, {"Monty": monty}),
     row("tiny", "Fresh `41 + 1`, back to back", ["41 + 1"], BOTH, times=300),
     row("spaced", "Fresh `41 + 1`, 10 ms apart", ["41 + 1"], BOTH, times=60, gap=0.01),
-    row("compute", "Three CPU-bound programs", COMPUTE, BOTH, times=2),
+    row("compute", f"{len(BOUND)} CPU-bound programs, in total", BOUND, {BEST: partial(eryx, BOUND)}),
     Row(
         "sympy",
         "A fresh Run that uses sympy, 20 ms apart",
