@@ -22,7 +22,7 @@ from hostbridge_protocol import packets, values
 
 PAGE, WASM_PAGE = mmap.PAGESIZE, 1 << 16
 MADV_PAGEOUT = 21
-PAGE_OUT = "page out"
+AFTERWARDS = ("nothing", "paged out", "no pagemap")
 DEEP = "import json\ntry: json.loads('[' * 100_000)\nexcept RecursionError: pass"
 RUNS = {
     "41 + 1": "ok",
@@ -86,14 +86,14 @@ def differing_pages(own, image):
 
 @pytest.mark.parametrize("kind", ["plain", "prepared"])
 @pytest.mark.slow
-def test_a_guest_starts_with_its_image_byte_for_byte_after_any_runs(machine, deep_thread, images, kind):
-    image, restored = images[kind].read_bytes(), set()
+def test_a_guest_starts_with_its_image_byte_for_byte_after_any_runs(machine, deep_thread, images, kind, monkeypatch):
+    image, restored, pagemap = images[kind].read_bytes(), set(), memory._PAGEMAP
 
     @settings(max_examples=8, deadline=None, derandomize=True, database=None)
-    @given(st.lists(st.tuples(st.sampled_from(list(RUNS)), st.booleans()), min_size=2, max_size=5))
-    @example([(code, paged) for code in RUNS for paged in (False, True)])
+    @given(st.lists(st.tuples(st.sampled_from(list(RUNS)), st.sampled_from(AFTERWARDS)), min_size=2, max_size=5))
+    @example([(code, afterwards) for code in RUNS for afterwards in AFTERWARDS])
     def check(history):
-        for code, paged_out in [*history, ("41 + 1", False)]:
+        for code, afterwards in [*history, ("41 + 1", "nothing")]:
             guest = Instance(machine, 80 << 20, {}, str(images[kind]))
             try:
                 restored.add(guest.restored)
@@ -101,7 +101,8 @@ def test_a_guest_starts_with_its_image_byte_for_byte_after_any_runs(machine, dee
                 assert deep_thread(run, guest, code) == RUNS[code]
             finally:
                 guest.close()
-            if paged_out:  # with no swap, only the pages of the file go
+            monkeypatch.setattr(memory, "_PAGEMAP", "/dev/null" if afterwards == "no pagemap" else pagemap)
+            if afterwards == "paged out":  # with no swap, only the pages of the file go
                 place = map(ctypes.c_size_t, (machine.memory.start, machine.memory.size))
                 ctypes.CDLL(None).madvise(*place, MADV_PAGEOUT)
 

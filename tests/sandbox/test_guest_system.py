@@ -117,3 +117,12 @@ async def test_a_tar_archive_can_be_unpacked(sandbox):
     code = "import os, shutil\nos.mkdir('in'); open('in/a', 'w').write('x')\n"
     code += "shutil.unpack_archive(shutil.make_archive('z', 'gztar', 'in'), 'out'); open('out/a').read()"
     assert await result_of(sandbox, code) == "x"
+
+
+async def test_a_run_starts_in_tmp_wherever_the_run_or_the_setup_before_it_went(sandbox):
+    away = "import os; os.mkdir('a'); os.chdir('a')"
+    here = "import os; open('file', 'w').close(); [os.getcwd(), os.listdir('/tmp')]"
+    image = await sandbox.prepare(away)
+    for run in (sandbox.run, image.run):
+        assert [(await run(code)).result for code in (away, here) * 3] == [None, ["/tmp", ["file"]]] * 3
+    image.release()

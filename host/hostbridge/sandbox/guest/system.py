@@ -80,4 +80,5 @@ def renew(folder: str) -> None:
     random.seed(int.from_bytes(os.urandom(32)))
     for renewal in RENEWALS:
         renewal()
-    _chdir(folder)
+    if os.getcwd() != folder:  # wasmtime looks at a folder on another thread, and waking that is slow
+        _chdir(folder)

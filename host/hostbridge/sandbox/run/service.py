@@ -11,7 +11,7 @@ from hostbridge_protocol.runs import RunResponse
 from ...broker.broker import Broker
 from ...config import SandboxConfig
 from ...processes.schemas import SchemaChecker
-from ...util.clock import Clock
+from ...util.clock import Clock, Winder
 from ..backend import Backend, OnOutput, OnStep
 from ..wasm.pool import Pool
 from .images import Images
@@ -34,6 +34,7 @@ class Sandboxes:
         self.backends = backends or Backends(config)
         self.images = Images()
         self._schemas = schemas
+        self._winder = Winder()
         self._runs: dict[Run, asyncio.Future[None]] = {}
         # A set of slots for each depth: a Run may wait for a child whose own Runs must then get their turn.
         self._slots: dict[int, asyncio.Semaphore] = collections.defaultdict(
@@ -59,6 +60,7 @@ class Sandboxes:
             config=caller.config or self.config,
             caller=caller.broker,
             clock=caller.clock,
+            winder=self._winder,
             schemas=self._schemas,
             backend=self.backends.choose,
             images=self.images,

@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import AsyncIterable, Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,7 +22,7 @@ from ...broker.port import Origin, OriginPort
 from ...config import MB, SandboxConfig
 from ...processes.schemas import SchemaChecker
 from ...records.events import Events, RunStage
-from ...util.clock import Clock
+from ...util.clock import Clock, Winder
 from ...util.door import Door
 from ...util.threads import to_the_end
 from ..backend import Backend, Guest, GuestSpec, OnOutput, OnStep, Prepared
@@ -56,6 +56,7 @@ class RunSpec:
     config: SandboxConfig
     caller: Broker
     clock: Clock | None  # the caller's
+    winder: Winder
     schemas: SchemaChecker
     backend: Callable[[bool], Backend]  # given whether the request needs the native one
     images: Images
@@ -71,7 +72,7 @@ class Run:
         self._spec = spec
         self._attempt = os.urandom(12).hex()
         self.response = RunResponse(run_id=f"run-{self._attempt}")
-        self._clock = Clock(spec.clock)
+        self._clock = Clock(spec.clock, spec.winder)
         self._events = Events(spec.caller.events)
         self._log = RunLog(self._events, spec.config.observation, self._attempt, self._on_receipt)
         self._door = Door()
@@ -151,9 +152,7 @@ class Run:
         with self._clock.paused():  # a first Run builds the guest
             prepared = await self._spec.backend(admitted.native).prepare(self._spec.on_step)
         identity = Caller("run", caller.caller.agent_id, self.response.run_id, caller.caller.depth)
-        grants = [*config.grants, "host.describe"]
-        if any(granted(name, grants) for name in ("rlm.run", "rlm.ask", "rlm.map", "rlm.result")):
-            grants.append("context.*")  # how a context goes, and an answer comes, that JSON cannot carry
+        grants = _with_implied(*config.grants)
         self._broker = broker = caller.delegate(
             identity, grants, max_calls=config.max_calls, clock=self._clock, events=self._events
         )
@@ -340,6 +339,13 @@ class Run:
         response.error = RunError(error.code, str(error))
         if error.code == "cleanup_failed":
             response.cleanup = "failed"
+
+
+@lru_cache
+def _with_implied(*grants: str) -> tuple[str, ...]:
+    if any(granted(name, grants) for name in ("rlm.run", "rlm.ask", "rlm.map", "rlm.result")):
+        grants += ("context.*",)  # how a context goes, and an answer comes, that JSON cannot carry
+    return *grants, "host.describe"
 
 
 def _ms_since(began: float) -> float:

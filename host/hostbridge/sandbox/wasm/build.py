@@ -33,7 +33,7 @@ warnings.simplefilter("ignore")
 unchecked = py_compile.PycInvalidationMode.UNCHECKED_HASH
 compileall.compile_dir("/packages", quiet=2, rx=re.compile("/tests/"), invalidation_mode=unchecked)
 """
-_COMPILER_MEMORY_BYTES = 2 << 30
+_MEMORY_BYTES = 2 << 30
 # The image says here where the guest's clock is, so that the code need not. The C stack never gets this deep.
 _CLOCK_POINTER = 1020
 
@@ -68,6 +68,7 @@ def _build_plain(cache: Path, work: Path, staged: Path) -> None:
     compiled = _compile(cache, code)
     _step("3/3 Writing the manifest")
     assemble(work, compiled, image, staged)
+    _start_once(staged, work)
 
 
 def take_snapshot(cache: Path, work: Path) -> bytes:
@@ -93,6 +94,15 @@ def assemble(work: Path, compiled: bytes, image: bytearray, folder: Path) -> Non
     shutil.copytree(app / artifact.ROOT, folder / artifact.ROOT)
 
 
+def _start_once(folder: Path, scratch: Path) -> None:
+    """Put in the image what a guest does at its first call, and the move to /tmp, where the snapshot could not go."""
+    guest = Instance(Machine(folder), _MEMORY_BYTES, {"/tmp": str(scratch)})
+    guest.warm("/tmp")
+    (started := scratch / artifact.IMAGE).write_bytes(guest.to_image())
+    guest.close()
+    started.replace(folder / artifact.IMAGE)
+
+
 def _compile(cache: Path, code: bytes) -> bytes:
     engine = wasmtime.Engine(new_config())
     part = Part(cache, "code", code + Path(__file__).with_name("engine.py").read_bytes())
@@ -113,7 +123,7 @@ def _add_packages(plain: Machine, staged: Path, packages: Sequence[str]) -> None
     (site / ".extensions").write_text("\n".join(extensions(files)))
 
     def compile_all() -> bytes:
-        guest = Instance(plain, _COMPILER_MEMORY_BYTES, {"/packages": str(site)})
+        guest = Instance(plain, _MEMORY_BYTES, {"/packages": str(site)})
         request = values.pack({"mode": "program", "code": _COMPILE_PACKAGES})
         return guest.execute(packets.encode(packets.EXECUTE, packets.KEEP, *request))
 

@@ -14,7 +14,7 @@ from . import artifact
 from .engine import new_config
 from .memory import Memory
 
-# `send`, `receive` and `execute` go through wasmtime's C API. Its Python wrapper looks up the function's
+# The guest's imports and exports go through wasmtime's C API. Its Python wrapper looks up the function's
 # type on every call, which costs more than the rest of a host call does.
 _STRING = ffi.WASMTIME_COMPONENT_STRING.value
 _NO_FINALIZER = ctypes.CFUNCTYPE(None, ctypes.c_void_p)()
@@ -138,19 +138,22 @@ class Instance:
         return self._memory.contents()
 
     def warm(self, folder: str) -> None:
-        self._exports["warm"](self._store, folder)
+        self._call("warm", folder.encode(), result_count=0)
 
     def execute(self, packet: bytes) -> bytes:
-        arguments, results = self._values
-        _write(self._packet, packet)
-        function = ctypes.byref(self._exports["execute"]._func)
-        error = ffi.wasmtime_component_func_call(function, self._store._context(), arguments, 1, results, 1)
-        ffi.wasmtime_component_val_delete(arguments)
-        if error:
-            raise wasmtime.WasmtimeError._from_ptr(error)
+        self._call("execute", packet, result_count=1)
         returned = _read(self._returned)
-        ffi.wasmtime_component_val_delete(results)
+        ffi.wasmtime_component_val_delete(self._values[1])
         return returned
 
     def close(self) -> None:
         self._store.close()
+
+    def _call(self, export: str, argument: bytes, result_count: int) -> None:
+        arguments, results = self._values
+        _write(self._packet, argument)
+        function = ctypes.byref(self._exports[export]._func)
+        error = ffi.wasmtime_component_func_call(function, self._store._context(), arguments, 1, results, result_count)
+        ffi.wasmtime_component_val_delete(arguments)
+        if error:
+            raise wasmtime.WasmtimeError._from_ptr(error)

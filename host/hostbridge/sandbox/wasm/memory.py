@@ -6,6 +6,7 @@ Compiled code does not check an address. It relies on a fault anywhere outside t
 """
 
 import ctypes
+import functools
 import mmap
 import os
 import re
@@ -94,9 +95,8 @@ class Memory:
             return False
         if pages.count(1) * mmap.PAGESIZE > _MOST_KEPT_BYTES:
             return False
-        for copies in _COPIES.finditer(pages):
-            start, end = copies.start() * mmap.PAGESIZE, copies.end() * mmap.PAGESIZE
-            own[start:end] = original[start:end]
+        for span in _spans(pages):
+            own[span] = original[span]
         return True
 
     def _copied_pages(self) -> bytes:
@@ -134,6 +134,11 @@ class Memory:
 
     def _take_back(self, _: int) -> None:
         self._lent = False
+
+
+@functools.lru_cache(maxsize=1)  # copies stay, so one guest after another has the same
+def _spans(pages: bytes) -> list[slice]:
+    return [slice(copies.start() * mmap.PAGESIZE, copies.end() * mmap.PAGESIZE) for copies in _COPIES.finditer(pages)]
 
 
 def _reporting(callback: Callable[..., None]) -> Callable[..., int]:
