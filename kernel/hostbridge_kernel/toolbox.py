@@ -13,6 +13,7 @@ import re
 import signal
 import sys
 import threading
+import time
 import types
 from collections.abc import Awaitable, Callable, Generator, Iterator
 from functools import partial
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from hostbridge_protocol.client.functions import Function
 
 _WAITS_FOR_AGENTS = {"rlm.ask", "rlm.map", "rlm.send", "rlm.result", "rlm.mend", "rlm.evaluate", "chat.send"}
+_PAUSE_S = 1.0  # after a Stop, in which the host withdraws the calls of the agents that it cancels
 _STOPPED = HostError("the tool was stopped", "cancelled", "ambiguous")
 _NOT_RUN = HostError("the tool was stopped before it began", "cancelled")
 
@@ -50,6 +52,7 @@ class KernelToolbox:
         self._context = contextvars.Context()
         self._queued: dict[str, Envelope] = {}
         self._running: dict[str, asyncio.Task[Any]] = {}
+        self._stopped_at = -_PAUSE_S
         self._lock = threading.RLock()
 
     def add(self, name: str, function: Callable[..., Any]) -> dict[str, Any]:
@@ -78,7 +81,7 @@ class KernelToolbox:
             if data["status"] != "event":
                 self._serving, ended = False, [*self._queued, *self._running]
             elif data["kind"] == "call":
-                self._queued[data["id"]], ended = data, []
+                self._queued[data["id"]], ended = data | {"heard": time.monotonic()}, []
             else:
                 ended = [data["id"]]
             for call_id in ended:
@@ -96,10 +99,11 @@ class KernelToolbox:
                     loop.call_soon_threadsafe(self._start_next)
 
     def _start_next(self) -> None:
-        """One in each turn of the loop, so that a Stop finds the others still queued."""
         loop = asyncio.get_running_loop()
         with self._lock:
-            if call := self._take(None):
+            if (pause := self._stopped_at + _PAUSE_S - time.monotonic()) > 0:
+                loop.call_later(pause, self._start_next)
+            elif call := self._take(None):
                 self._start(call, loop, self._context.copy())
                 loop.call_soon(self._start_next)
 
@@ -139,10 +143,16 @@ class KernelToolbox:
         """True if it was ended by an interrupt that is for its caller too."""
         payer.set(call["agent"])
         interrupted = False
+
+        async def invoke(function: "Function", bound: Callable[[], Any]) -> Any:
+            if call["heard"] <= self._stopped_at:  # it was started, and has waited for the one that was stopped
+                raise _NOT_RUN.with_traceback(None)
+            return await self._invoke(function, bound)
+
         try:
             if (function := self._functions.get(call["key"])) is None:
                 raise HostError("the kernel has no such tool", "not_available")
-            result = await function.serve(self._client.host_request, call["call"], partial(self._invoke, function))
+            result = await function.serve(self._client.host_request, call["call"], partial(invoke, function))
             self._transport.listen("tools.done", {"id": call["id"], "reply": envelopes.success(result)})
             return False
         except HostError as error:
@@ -151,6 +161,7 @@ class KernelToolbox:
             failure = HostError(f'"{call["name"]}" was cancelled', "cancelled", "ambiguous")
         except KeyboardInterrupt as error:
             failure, interrupted = _STOPPED, not isinstance(error, _OnlyTheTool)
+            self._stopped_at = time.monotonic()
             while queued := self._take(None):
                 self._fail(queued, _NOT_RUN)
         except BaseException as error:

@@ -193,6 +193,29 @@ async def test_stop_ends_a_tool_and_its_agents_and_keeps_the_kernel(open_tree, t
 
 
 @pytest.mark.slow
+async def test_stop_also_ends_the_calls_that_arrived_while_the_cell_computed(open_tree, tmp_path):
+    session, began, go = await open_tree(), tmp_path / "began", tmp_path / "go"
+    cell = f"""
+import os, time
+def stuck():
+    open({str(began)!r}, 'a').write('x'); time.sleep(600)
+children = [await rlm.run('import time; time.sleep(1); stuck()', tools=[stuck]) for _ in range(3)]
+while not os.path.exists({str(go)!r}):
+    time.sleep(0.01)
+await children[0].result()
+"""
+    running = asyncio.create_task(session.execute(cell))
+    await until(lambda: len(session._host.toolboxes._calls) == 3 or began.exists())
+    await asyncio.sleep(0.2)
+    go.touch()
+    await until(lambda: began.exists() and began.read_text())
+    await session.interrupt()
+    assert (await running).status == "interrupted"
+    assert began.read_text() == "x"
+    assert await value(session, "len(children)") == 3
+
+
+@pytest.mark.slow
 async def test_after_a_restart_an_agent_is_told_that_its_tool_is_gone_and_can_be_given_it_again(open_tree):
     session = await open_tree(model := chatty())
     await value(session, "def f():\n    return 'old'\nagent = await rlm.agent(tools=[f]); await agent.send('x = f()')")
