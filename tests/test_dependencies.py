@@ -51,7 +51,7 @@ def undeclared(imported, extras):
 
 def test_every_package_that_the_source_imports_is_declared():
     imported = imports("bridge", "kernel", "host", but=PYTEST_PLUGIN)
-    assert undeclared(imported, ["local", "ray"]) == {}
+    assert undeclared(imported, ["local", "otel", "ray"]) == {}
 
 
 def test_every_package_that_the_tests_import_is_declared():

@@ -5,7 +5,7 @@ import logging
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from ..agents.admission import Admission
 from ..agents.agent import new_agent_id
@@ -21,7 +21,7 @@ from ..broker.broker import Broker
 from ..broker.caller import Caller
 from ..broker.handler import collect
 from ..broker.plan import granted
-from ..config import MB, Config
+from ..config import MB, Config, ConfigError
 from ..config.sources import Loaded
 from ..handlers.agents import Agents
 from ..handlers.batches import KeptWork
@@ -67,6 +67,9 @@ from ..util import paths, secrets
 from ..util.tasks import close_all
 from .own import Own
 from .places import Places
+
+if TYPE_CHECKING:
+    from ..reports.spans import Spans
 
 # What a resume takes from the session's record. None of it is secret.
 RESUMED_SETTINGS = {"model", "agents", "budget", "features", "models"}
@@ -165,8 +168,12 @@ class Host:
         self._always = list(self._families(prompts))
         self._features: dict[str, Family] = {}
         self._offer()
+        self._spans: Spans | None = None
+        self._trace()
 
     async def __aenter__(self) -> Self:
+        # After the store, so that a collector that is down puts no record at risk.
+        self._exits.push_async_callback(lambda: close_all(*filter(None, [self._spans])))
         if not self.is_recorded:
             self._exits.callback(self.contexts.leave_no_trace)
         # Left in reverse: callers first, then what they use, and the store last of all.
@@ -211,6 +218,14 @@ class Host:
         ]
         reported = (problem for family in self.families for problem in family.problems())
         return [*reported, *idle, *self.catalog.problems()]
+
+    def _trace(self) -> None:
+        if self._spans is None and self.config.telemetry.spans != "off":
+            try:
+                from ..reports.spans import Spans
+            except ImportError as error:
+                raise ConfigError(f'telemetry.spans needs `pip install "hostbridge[otel]"`: {error}') from None
+            self._spans = Spans(self.config, self.events, self.store.session_id, self.catalog.settings)
 
     def _families(self, prompts: Prompts) -> Iterator[Family]:
         """Their order is the order of their hooks."""
@@ -278,6 +293,7 @@ class Host:
         try:
             config.take_over(new)
             policy = self._policy(loaded)
+            self._trace()
             self._offer()
             self.runtimes.configure(config, policy)
         except Exception:

@@ -156,6 +156,10 @@ class ClusterConfig(Section):
     ray_address: str | None = None
 
 
+class TelemetryConfig(Section):
+    spans: Literal["off", "otlp", "global"] = "off"
+
+
 class Config(Section):
     model: str | None = None
     handlers: list[str] = []
@@ -170,6 +174,7 @@ class Config(Section):
     mcp: Annotated[dict[Annotated[str, Field(min_length=1)], McpServerConfig], BeforeValidator(unwrapped)] = {}
     mcp_config: McpSource | list[McpSource] = []
     cluster: ClusterConfig = Field(default_factory=ClusterConfig)
+    telemetry: TelemetryConfig = Field(default_factory=TelemetryConfig)
 
     def take_over(self, new: "Config") -> None:
         """Become `new`. The host's parts hold this object and two of its sections, so those change in place."""
