@@ -58,7 +58,7 @@ def command(title, output, *arguments):
     times = []
     for _ in range(ROUNDS):
         shutil.rmtree(output, ignore_errors=True)
-        with open(output if "--json" in arguments else output.with_name("printed"), "w") as printed:
+        with open(output if "show" in arguments else output.with_name("printed"), "w") as printed:
             line = [sys.executable, "-m", "hostbridge", "sessions", *arguments]
             times.append(seconds(subprocess.run, line, stdout=printed, check=True))
     size = size_of(output) if output.is_dir() else output.stat().st_size
@@ -70,6 +70,7 @@ def main(agents):
         isolate(home)
         asyncio.run(record(agents))
         out = Path(home)
+        command("`sessions show`", out / "tree.txt", "show", "last")
         command("`sessions show --json`", out / "record.json", "show", "last", "--json")
         command("`sessions export`", out / "notebooks", "export", "last", "-o", out / "notebooks")
         command("`sessions export --html`", out / "page.html", "export", "last", "--html", "-o", out / "page.html")
