@@ -8,10 +8,15 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import nbformat
 import pytest
 
+import skill_folders
 from hostbridge import ModelError, Session
+from hostbridge.reports import export
 from hostbridge.reports import page as pages
+from hostbridge.reports.outline import outline
+from hostbridge.reports.record import Record
 from hostbridge.store.database import Database
 from hostbridge.store.history import History
 from hostbridge.testing import Code, ScriptedModel
@@ -149,3 +154,36 @@ async def test_view_opens_the_browser_on_an_agent_or_prints_the_path(recorded, t
     assert (code, again) == (0, out)
     assert "No browser" in err
     assert "no agent matches" in (await cli("sessions", "view", recorded.id, "--agent", "nobody"))[2]
+
+
+async def test_an_experiments_failures_and_low_scores_are_in_every_form_of_the_record(page, tmp_path):
+    def answer(prompt):
+        return Code("pass" if "Dither." in prompt.system else "finish(context[0] * context[1])")
+
+    skill_folders.write(tmp_path, {"sums/SKILL.md": skill_folders.front("sums")})
+    cases = [{"name": name, "prompt": "Add.", "context": [n, n], "expected": 2 * n} for name, n in (("two", 2), ("six", 6))]  # fmt: skip
+    variants = {
+        "v1": {"skills": [tmp_path / "sums"], "temperature": 0.75},
+        "poor": {"instructions": "Dither.", "budget": {"calls": 1}},
+    }
+    async with Session(model=ScriptedModel(answer), kernel=False, agents={"runtime": "sandbox"}) as session:
+        report = await session.evaluate(cases, variants)
+        wrong = await report.rows[1]["child"].record()
+    assert [wrong["scored"][key] for key in ("score", "expected", "fell_short")] == [0, "12", True]
+    assert report.rows[2]["error"] == report.rows[3]["error"]
+
+    await page.goto(written(session.id, tmp_path / "page.html").as_uri())
+    await expect(page.locator(".cause b")).to_have_text(["2 failed agents", "1 low score"])
+    await page.locator(".cause .example").last.click()
+    await expect(page.locator("aside .labelled pre")).to_contain_text(["36", "expected: 12"])
+    await page.get_by_text("Settings and hashes").click()
+    await expect(page.locator("aside")).to_contain_text("system.j2")
+    with contextlib.closing(Database()) as database:
+        record = Record(History(database), session.id)
+        assert "score 0) Add. → 36" in outline(record)
+        export.write(record, tmp_path / "out")
+    notebook = nbformat.read(next(tmp_path.glob("out/v1/six-*.ipynb")), 4)
+    assert "expected: 12" in notebook.cells[-1].source
+    for form in (await page.locator("aside").inner_text(), notebook.cells[0].source, (tmp_path / "out/record.json").read_text()):  # fmt: skip
+        for fact in (wrong["task"]["skills"][0]["sha256"], wrong["templates"]["system.j2"], '"temperature": 0.75'):
+            assert fact in form

@@ -73,6 +73,8 @@ class Experiment:
         self._stopped = sum(trial["can_go_on"] for trial in reply["trials"])
         self._notes = _notes(reply["kept"], self._stopped, len(self._trials))
         report = await self._report(design, reply["batch"], reply["verdicts"])
+        answered = {trial["rlm_child_id"] for trial in reply["trials"] if not trial["error"]}
+        await self._request("experiment.scored", {"scores": report._for_the_record(answered)})
         if not any(row["error"] for row in report.rows):  # else it is kept, so that a second run pays for no more
             await self._request("experiment.forget", {"batch": reply["batch"]})
         return report

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import answers
+from ..text import clip, without_surrogates
 from ..views import experiment as view
 from ..views.markup import Bundle, count
 from . import intervals
@@ -19,6 +20,7 @@ from .scoring import Score, is_near
 Row = dict[str, Any]
 
 _MOST_SHOWN = 50
+_RECORDED_CHARS = 2000
 
 
 class Report:
@@ -45,6 +47,7 @@ class Report:
         self._rescore = rescore
         self._transcripts: dict[str, dict[str, Any]] = {}
         self._scale = intervals.scale_of(row["score"] for row in rows)
+        self._best = 1 if self._scale != "any" else max(row["score"] for row in rows)
         self._trials: dict[str, list[list[Row]]] = {name: [[] for _ in self.cases] for name in design.variants}
         for row in rows:
             self._trials[row["variant"]][row["case"]].append(row)
@@ -110,10 +113,28 @@ class Report:
 
     def _to_look_at(self) -> tuple[list[int], list[int]]:
         """The disagreements; and the other cases with a failure, or with less than the best score."""
-        best = 1 if self._scale != "any" else max(row["score"] for row in self.rows)
-        doubtful = {row["case"] for row in self.rows if row["error"] or row["score"] < best} - set(self.disagreements)
+        doubtful = {row["case"] for row in self.rows if self._fell_short(row)} - set(self.disagreements)
         means = next(iter(self._means.values()))
         return self.disagreements, sorted(doubtful, key=lambda at: (means[at], at))
+
+    def _fell_short(self, row: Row) -> bool:
+        return bool(row["error"] or row["score"] < self._best)
+
+    def _for_the_record(self, answered: set[str]) -> dict[str, Row]:
+        """By agent. Those that have not `answered` have their error there already."""
+        expected = {at: view.brief(case["expected"]) for at, case in enumerate(self.cases) if "expected" in case}
+
+        def facts(row: Row) -> Row:
+            error = row["error"] if row["child"].rlm_child_id in answered else None
+            texts = {
+                "expected": expected.get(row["case"]),
+                "notes": row["notes"] and _json(row["notes"]),
+                "error": error,
+            }
+            kept = {key: clip(without_surrogates(text), _RECORDED_CHARS) for key, text in texts.items() if text}
+            return {"score": row["score"], "fell_short": self._fell_short(row), **kept}
+
+        return {row["child"].rlm_child_id: facts(row) for row in self.rows}
 
     def _samples(self, case: int) -> list[Row]:
         """Of each variant, the repeat nearest to its mean there, and of two such the worse."""

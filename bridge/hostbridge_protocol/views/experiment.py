@@ -183,7 +183,7 @@ def _means(case: dict[str, Any], shown: Shown) -> str:
 
 def _case_html(case: dict[str, Any], shown: Shown) -> Html:
     summary = [tag("b", one_line(case["name"], 60)), f" {_means(case, shown)} ", quiet(one_line(case["prompt"], 80))]
-    expected = "expected" in case and tag("div", "Expected ", tag("span", _brief(case["expected"]), style=MONO))
+    expected = "expected" in case and tag("div", "Expected ", tag("span", brief(case["expected"]), style=MONO))
     trials = [_trial_html(trial, shown) for trial in case["trials"]]
     return fold(summary, expected, tag("div", trials, style="display:flex;flex-wrap:wrap;gap:10px;margin:4px 0 10px"))
 
@@ -200,14 +200,14 @@ def _trial_html(trial: dict[str, Any], shown: Shown) -> Html:
             trial["error"] and badge("failed"),
         ),
         trial["error"] and block(clip(trial["error"], 2000), "failed"),
-        [block(f"{key}: {_brief(note)}") for key, note in trial["notes"].items()],
+        [block(f"{key}: {brief(note)}") for key, note in trial["notes"].items()],
         trial["transcript"] and agent_html(trial["transcript"]),
         tag("div", command, style=f"{MONO};{QUIET}"),
         style="flex:1 1 380px;min-width:0;padding:6px 10px;border:1px solid rgba(128,128,128,.25);border-radius:6px",
     )
 
 
-def _brief(value: Any) -> str:
-    brief = reprlib.Repr()
-    brief.maxstring, brief.maxother, brief.maxlist, brief.maxdict = 600, 600, 30, 30
-    return clip(brief.repr(value), 4000)
+def brief(value: Any) -> str:
+    short = reprlib.Repr()
+    short.maxstring, short.maxother, short.maxlist, short.maxdict = 600, 600, 30, 30
+    return clip(short.repr(value), 4000)

@@ -23,6 +23,7 @@ from ..broker.context import Context
 from ..broker.handler import handler
 from ..records.agents import AgentSpec
 from ..records.events import AgentChanged, Events
+from ..records.rows import cause_of
 from ..store import trials
 from ..store.batches import Batch
 from ..store.history import History
@@ -60,6 +61,16 @@ class Effort(Fields):
     seconds: float = 0
     inherited: dict[str, Any] = {}  # the usage of those whose place it took  # noqa: RUF012
     own: bool = False  # its failure is a result, which a second try would hide
+
+
+class Scored(Fields):
+    """`reports/record.py` reads it."""
+
+    score: float
+    fell_short: bool  # of the best score
+    expected: str | None = None  # as a report shows it
+    notes: str | None = None  # JSON, unless it had to be cut
+    error: str | None = None  # why it counts as failed, though it answered
 
 
 class Experiments(Family):
@@ -147,6 +158,13 @@ class Experiments(Family):
         """Keep a trial's score, for a run that has to go on."""
         self._kept.batches.answered(batch, self._size(batch) + trial, verdict)
         await self._store.committed()
+
+    @handler("experiment.scored", effect="pure", audience="person")
+    async def scored(self, scores: dict[str, Scored]) -> None:
+        """Put the scores of this session's trials on the record."""
+        for agent_id, scored in scores.items():
+            if (agent := self.agents.get(agent_id)) and agent.is_a_trial:
+                agent.save(scored)
 
     @handler("experiment.forget", effect="pure", audience="person")
     async def forget(self, batch: str) -> None:
@@ -251,7 +269,7 @@ class Experiments(Family):
 
     def _outcome(self, trial: Trial, answer: Any, has_files: bool, ctx: Context) -> dict[str, Any]:
         usage = trial.usage
-        error = trial.error and redact(trial.error.message.removeprefix(f"the agent {trial.name} failed: "))
+        error = trial.error and redact(cause_of(trial.error.message, trial.name))
         return {
             "rlm_child_id": trial.id,
             "name": trial.name,

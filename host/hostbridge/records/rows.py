@@ -15,6 +15,11 @@ class Failure(NamedTuple):
     message: str
 
 
+def cause_of(error: str, name: str) -> str:
+    """An agent's error, for a place that names the agent already."""
+    return error.removeprefix(f"the agent {name} failed: ")
+
+
 class Endpoint(NamedTuple):
     model: str
     base_url: str | None

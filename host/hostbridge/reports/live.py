@@ -10,6 +10,7 @@ from hostbridge_protocol.text import one_line
 from ..agents.agent import Agent
 from ..models.drafts import last_line
 from ..records.agents import Status
+from ..records.rows import cause_of
 from ..records.usage import Usage
 from ..util.secrets import redact
 
@@ -155,4 +156,4 @@ def _hint(agent: Agent, contexts: collections.Counter[str]) -> str:
 
 
 def _cause(error: HostError | None, name: str = "") -> str:
-    return one_line(redact(str(error).removeprefix(f"the agent {name} failed: ")), _CAUSE_CHARS)
+    return one_line(redact(cause_of(str(error), name)), _CAUSE_CHARS)

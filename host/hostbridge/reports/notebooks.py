@@ -18,7 +18,7 @@ from ..records.messages import Message
 from ..records.rows import AgentRow
 from ..skills.catalog import Skills
 from . import replies
-from .record import Data, Record, is_step, settings, setup
+from .record import Data, Record, is_step, score_text, settings, setup
 from .runnable import KERNELSPEC, harmless, runnable
 
 _CALLS_SHOWN = 100  # after one cell: a frontend stalls on many more
@@ -120,6 +120,8 @@ class Notebook:
     def _ending(self) -> Iterator[Data]:
         if self._agent.spec and (outcome := self._record.outcome(self._agent)):
             yield _markdown(_quotation("Answer" if self._agent.status == "completed" else "Error", outcome))
+        if scored := self._facts.get("scored"):
+            yield _markdown(_quotation("Score", score_text(scored)))
 
     def _cell(self, cell: Data) -> Iterator[Data]:
         code, outputs = cell["code"], cell["outputs"]

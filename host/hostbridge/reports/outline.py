@@ -5,7 +5,7 @@ import textwrap
 from hostbridge_protocol.text import clip, one_line
 from hostbridge_protocol.views.markup import usage_text
 
-from ..records.rows import AgentRow
+from ..records.rows import AgentRow, cause_of
 from .record import Record
 
 
@@ -25,7 +25,10 @@ def outline(record: Record) -> str:
         if agent.spec:
             view = record.history.view(agent, 0 if depth else 1)
             facts = f"{agent.status} · {usage_text(view['usage'])}"
-            story = f"{one_line(redact(view['prompt']), 60)} → {one_line(redact(view['outcome']), 80)}"
+            if scored := record.scored(agent):
+                facts += f" · score {scored['score']:g}"
+            outcome = cause_of(view["outcome"], agent.name) if agent.error else view["outcome"]
+            story = f"{one_line(redact(view['prompt']), 60)} → {one_line(redact(outcome), 80)}"
             lines.append(f"{'  ' * depth}- {redact(agent.name)} ({facts}) {story}")
             lines += [textwrap.indent(clip(redact(cell["code"]), 2000), "  │ ") for cell in view["cells"]]
         elif agent.parent_id is None and session.status == "notebook":

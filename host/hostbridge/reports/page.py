@@ -24,7 +24,7 @@ from ..util import paths
 from ..util.files import PRIVATE, write_whole
 from . import troubles
 from .outline import in_tree_order
-from .record import Data, Record, is_step, settings, setup
+from .record import Data, Record, is_step, score_text, settings, setup
 
 _VIEWER = Path(__file__).with_name("viewer")
 _TEXT_CHARS = 400_000
@@ -111,6 +111,7 @@ class _Data:
             "prompt": self._text(task.get("prompt", "")),
             "context": context and {key: self._text(context.get(key, "")) for key in ("description", "preview")},
             "outcome": self._text(outcome),
+            "score": self._text(score_text(facts["scored"]) if "scored" in facts else ""),
             "origin": self._text(task.get("cell_source") or ""),
             "system": self._text(own[-1]["prompt"]["system"] if own else ""),
             "setup": self._text(_indented(setup(facts, calls)) if task else ""),

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import json
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -9,6 +10,7 @@ from hostbridge_protocol import contexts, values
 
 from ..records.messages import Message
 from ..records.rows import NO_OPTIONS, AgentRow, ModelCallRow, ReceiptRow, SessionRow
+from ..store import trials
 from ..store.history import History
 from ..util import secrets
 from . import answers
@@ -96,8 +98,15 @@ class Record:
             data |= {"earlier": sources[:-1]} if sources[:-1] else {}
         if failed := [one._asdict() for one in history.failed_prompts(agent.id)]:
             data["failed_prompts"] = failed
+        if scored := self.scored(agent):
+            data["scored"] = scored
         data = self.clean(data)
         return data if apart else data | {"messages": _joined(data["messages"])}
+
+    def scored(self, agent: AgentRow) -> Data | None:
+        """For a trial whose experiment has scored it. It is not yet redacted."""
+        text = agent.spec and agent.spec.trial and self.history.state(agent.id).get(trials.SCORED)
+        return dict(json.loads(text)) if text else None
 
     def model_calls(self, agent_id: str | None = None, apart: bool = False) -> Iterator[Data]:
         for row in self.history.model_calls(self.session_id, agent_id):
@@ -130,6 +139,12 @@ def setup(agent: Data, calls: list[Data]) -> Data:
     last = [settings(call) for call in calls if is_step(call)][-1:]
     hashes: Data = {key: agent[key] for key in ("templates", "earlier") if key in agent}
     return {**_chosen(agent["task"]), **(last[0] if last else {}), **hashes}
+
+
+def score_text(scored: Data) -> str:
+    """What an experiment made of a trial."""
+    details = (f"{key}: {scored[key]}" for key in ("error", "expected", "notes") if scored[key])
+    return "\n".join([f"{scored['score']:g}", *details])
 
 
 def is_step(call: Data) -> bool:

@@ -8,10 +8,11 @@ from typing import Literal, NamedTuple
 from hostbridge_protocol.text import one_line
 
 from ..records.agents import UNFINISHED
+from ..records.rows import cause_of
 from .record import Data, Record
 
-# The first three left someone with no answer. After the others, work may have gone on well.
-Kind = Literal["failed", "prompt", "stopped", "cell", "call", "handler"]
+# The first four left someone with no good answer. After the others, work may have gone on well.
+Kind = Literal["failed", "prompt", "stopped", "score", "cell", "call", "handler"]
 
 _PARTICULAR = re.compile(r"""\d+(?:[.,]\d+)*|(?<!\w)'[^']*'|"[^"]*\"""")
 _CAUSE_CHARS, _MESSAGE_CHARS = 100, 400
@@ -27,10 +28,15 @@ class Trouble(NamedTuple):
 
 def of_agent(agent: Data, calls: list[Data], is_live: bool) -> Iterator[Trouble]:
     if error := agent["error"]:
-        message = re.sub(rf"^the agent {re.escape(agent['name'])} (failed: |was )", "", error["message"])
+        named = f"the agent {agent['name']} "
+        message = cause_of(error["message"], agent["name"]).removeprefix(f"{named}was ").replace(named, "this agent ")
         yield _trouble("failed" if agent["status"] == "failed" else "stopped", error["code"], message)
     elif agent["task"] and agent["status"] in UNFINISHED and not is_live:
         yield _trouble("stopped", "interrupted", "its host stopped first; `hostbridge sessions resume` goes on")
+    elif (scored := agent.get("scored")) and scored["fell_short"]:
+        variant = agent["name"].partition("/")[0]
+        trouble = _trouble("score", f"{variant} scored {scored['score']:g}", scored["error"] or "")
+        yield trouble._replace(cause=f"{variant} {trouble.cause}")  # variants may differ only by a number
     for number, failed in enumerate(agent.get("failed_prompts", ()), 1):
         yield _trouble("prompt", failed["code"], failed["message"], f"prompt/{number}")
     for cell in agent["cells"]:

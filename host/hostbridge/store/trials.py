@@ -11,6 +11,7 @@ from .blobs import BlobReader
 from .history import History
 
 EFFORT = "Effort"  # the state that holds an agent's time at work, and more that only an experiment needs
+SCORED = "Scored"  # the state that holds what an experiment made of its answer
 _BELOW = (
     "WITH RECURSIVE kin AS MATERIALIZED (SELECT id, parent_id FROM agents WHERE session_id IN "
     "(SELECT session_id FROM agents WHERE id IN (SELECT value FROM json_each(?1)))), "

@@ -124,10 +124,11 @@ function agentView(agent, wanted = null) {
   const requests = agent.troubles.filter((one) => one.kind === "handler").map((one) => `${one.times} × ${one.message}`);
   return [
     element("div.line.top", null,
-      element("h2.clipped", null, quiet(above), agent.name), badge(agent.status),
+      element("h2.clipped", null, quiet(above), agent.name), badge(agent.verdict),
       element("a.close", { href: "#", title: "Close (Esc)" }, "Close")),
     element("div.quiet", null, facts.join(" · ")),
-    outcome && labelled(agent.status === "completed" ? "Answer" : "Error", block(outcome, agent.status === "completed" ? "good" : "bad")),
+    outcome && labelled(agent.status === "completed" ? "Answer" : "Error", block(outcome, agent.verdict === "completed" ? "good" : "bad")),
+    texts[agent.score] && labelled("Score", block(texts[agent.score], "short")),
     prompt && labelled("Task", block(prompt, "short")),
     context && labelled(["Context · ", element("span.plain", null, texts[context.description])], texts[context.preview] && block(texts[context.preview], "short")),
     requests.length > 0 && labelled("Failed requests", block(requests.join("\n"), "bad")),

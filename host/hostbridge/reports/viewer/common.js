@@ -8,14 +8,16 @@ const KINDS = {
   failed: ["failed agent", "bad"],
   prompt: ["unanswered prompt", "bad"],
   stopped: ["stopped agent", "warn"],
+  score: ["low score", "bad"],
   cell: ["failed cell", "warn"],
   call: ["failed model call", "warn"],
   handler: ["failed request", "warn"],
 };
-const TONES = { completed: "good", ok: "good", failed: "bad", error: "bad", died: "bad", running: "busy", queued: "busy" };
+const TONES = { completed: "good", ok: "good", failed: "bad", "low score": "bad", error: "bad", died: "bad", running: "busy", queued: "busy" };
 
 for (const agent of agents) {
   agent.troubles = agent.troubles.map(([kind, cause, message, step, times]) => ({ kind, cause, message, step, times, agent }));
+  agent.verdict = agent.troubles.some((one) => one.kind === "score") ? "low score" : agent.status;
   agent.children = [];
   agent.parent = byId.get(agent.parent_id);
   agent.parent?.children.push(agent);
@@ -105,7 +107,7 @@ function evidence(agent) {
   const labels = [agent.item, agent.gist, agent.name, agent.id, agent.model ?? "", ...agent.troubles.map((one) => one.message)];
   const label = labels.find((text) => search.pattern.test(text));
   if (label) return label;
-  const own = [agent.outcome, agent.prompt, agent.context?.preview, agent.context?.description].find((text) => search.found[text]);
+  const own = [agent.outcome, agent.score, agent.prompt, agent.context?.preview, agent.context?.description].find((text) => search.found[text]);
   if (own !== undefined) return texts[own];
   const step = agent.steps.find(matches) ?? agent.messages.find(matches);
   if (!step) return null;

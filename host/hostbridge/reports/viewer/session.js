@@ -69,13 +69,13 @@ function rowView(agent, at) {
   const outcome = isShown ? (ending?.message ?? agent.gist) : excerpt(why);
   const indent = { paddingLeft: `${ORDERS[view.order] ? 0 : 14 * agent.depth}px` };
   const life = agent.status && element("span.life", { style: extent(view.axis, agent.from, agent.to) });
-  const hadErrors = !ending && agent.troubles.length > 0;
+  const hadErrors = !ending && agent.verdict === agent.status && agent.troubles.length > 0;
   const onclick = (event) => {
     if (!event.target.closest("a")) location.hash = address(agent);
   };
   return element(`div.row${agent === view.open ? ".open" : ""}`, { style: { top: `${at * ROW_PX}px` }, role: "listitem", onclick },
     element("a.clipped.name", { href: address(agent), title: agent.name, style: indent }, marked(agent.name)),
-    element("span", null, badge(agent.status), hadErrors && element("b.warn", { title: agent.troubles[0].message }, " !")),
+    element("span", null, badge(agent.verdict), hadErrors && element("b.warn", { title: agent.troubles[0].message }, " !")),
     element("span.clipped", { title: agent.item }, marked(agent.item)),
     element("span.clipped.quiet.wide", { title: outcome }, marked(outcome)),
     element("span.figure.wide", null, number(agent.tokens)),
