@@ -242,6 +242,8 @@ class Tree:
                     f"the whole {work}",
                     f"can run the {work} again, which pays only for what is missing: `{{}}`",
                 )
+            elif agent.is_a_trial:  # its failure is a result, in the same words for all of its variant
+                owner, advice = "this trial", "can run the experiment with a larger one in the variant: `{}`"
             self._purses[budget.id] = CallPurse(budget, owner, advice)
         return self._purses[budget.id]
 
