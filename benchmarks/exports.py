@@ -1,16 +1,15 @@
 """What the record of a large map costs to export and to use: `python benchmarks/exports.py [AGENTS]`.
 
 Each agent makes two model calls and runs two cells, and one in forty fails. The model is scripted. It needs the
-`browser` extra, and Chromium on the path.
+`browser` extra, and Chromium on the path. Times are of the CPU: of each command, and of the page's main thread.
 """
 
 import asyncio
+import resource
 import shutil
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 from harness import show_time
@@ -25,11 +24,10 @@ ROUNDS = 3
 SEARCHES = ["e", "ticket 19", "no such words", "refused"]
 # From the keystroke to the new layout.
 SEARCH = """words => {
-    const box = document.querySelector("input"), began = performance.now();
+    const box = document.querySelector("input");
     box.value = words;
     box.dispatchEvent(new Event("input"));
-    document.body.offsetHeight;
-    return (performance.now() - began) / 1000;
+    return document.body.offsetHeight;
 }"""
 
 
@@ -48,10 +46,29 @@ async def record(agents):
         assert cell.status == "ok", cell.transcript()
 
 
-def seconds(work, *arguments, **options):
-    began = time.perf_counter()
+def seconds(clock, work, *arguments, **options):
+    began = clock()
     work(*arguments, **options)
-    return time.perf_counter() - began
+    return clock() - began
+
+
+def of_commands():
+    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+
+def in_browser(browser, address):
+    """The seconds to open it, and those of its slowest search."""
+    page = browser.new_page(offline=True)
+    tools = page.context.new_cdp_session(page)
+    tools.send("Performance.enable", {"timeDomain": "threadTicks"})
+
+    def clock():
+        return next(
+            one["value"] for one in tools.send("Performance.getMetrics")["metrics"] if one["name"] == "TaskDuration"
+        )
+
+    page.goto(address)
+    return clock(), max(seconds(clock, page.evaluate, SEARCH, words) for words in SEARCHES)
 
 
 def command(title, output, *arguments):
@@ -60,7 +77,7 @@ def command(title, output, *arguments):
         shutil.rmtree(output, ignore_errors=True)
         with open(output if "show" in arguments else output.with_name("printed"), "w") as printed:
             line = [sys.executable, "-m", "hostbridge", "sessions", *arguments]
-            times.append(seconds(subprocess.run, line, stdout=printed, check=True))
+            times.append(seconds(of_commands, subprocess.run, line, stdout=printed, check=True))
     size = size_of(output) if output.is_dir() else output.stat().st_size
     print(f"| {title} | {show_time(min(times))}, {size / 1e6:.1f} MB |", flush=True)
 
@@ -76,9 +93,8 @@ def main(agents):
         command("`sessions export --html`", out / "page.html", "export", "last", "--html", "-o", out / "page.html")
         with sync_playwright() as driver:
             browser = driver.chromium.launch(executable_path=shutil.which("chromium"), args=["--disable-quic"])
-            pages = [browser.new_page(offline=True) for _ in range(ROUNDS)]
-            load = min(seconds(page.goto, (out / "page.html").as_uri()) for page in pages)
-            search = max(statistics.median(page.evaluate(SEARCH, words) for page in pages) for words in SEARCHES)
+            rounds = [in_browser(browser, (out / "page.html").as_uri()) for _ in range(ROUNDS)]
+            load, search = map(min, zip(*rounds, strict=True))
         print(f"| Opening the page | {show_time(load)} |\n| Its slowest of four searches | {show_time(search)} |")
 
 
