@@ -12,17 +12,28 @@ from pathlib import Path
 from harness import Row, timed
 
 MODEL = "openai-chat:scripted"
+# What a child is scripted to run. Each leaves the length of its context in `result`.
+NOTHING = "result = len(context)"
+PANDAS = """\
+import pandas as pd
+frame = pd.DataFrame({'letter': list(context), 'count': 1})
+result = int(frame.groupby('letter')['count'].sum().sum())"""
+FIGURE = f"""\
+{PANDAS}
+import matplotlib.pyplot as plt
+plt.plot(frame['count'].cumsum())
+plt.show()"""
 
 
-async def serve():
+async def serve(work):
     sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
     from model_server import ModelServer, Say
 
     def script(asked):
         server.requests.clear()
         if asked.body.get("tools"):
-            return Say(code="finish(len(context))")
-        return "```repl\nanswer['content'] = len(context)\nanswer['ready'] = True\n```" if asked.system else "ok"
+            return Say(code=f"{work}\nfinish(result)")
+        return f"```repl\n{work}\nanswer['content'] = result\nanswer['ready'] = True\n```" if asked.system else "ok"
 
     async with ModelServer(script, delay_s=0.2) as server:
         print(json.dumps(server.environment()), flush=True)
@@ -30,9 +41,9 @@ async def serve():
 
 
 @contextlib.asynccontextmanager
-async def scripted_model():
+async def scripted_model(work=NOTHING):
     pipe = asyncio.subprocess.PIPE
-    process = await asyncio.create_subprocess_exec(sys.executable, __file__, stdin=pipe, stdout=pipe)
+    process = await asyncio.create_subprocess_exec(sys.executable, __file__, work, stdin=pipe, stdout=pipe)
     os.environ.update(json.loads(await process.stdout.readline()))
     try:
         yield
@@ -40,20 +51,26 @@ async def scripted_model():
         await process.communicate(b"\n")
 
 
-async def ours(cell):
+async def ours(cell, work=NOTHING, first=False):
+    """With `first`, each round is the first cell of a new session."""
     from hostbridge import Session
 
-    async with scripted_model(), Session(model=MODEL) as session:
-        await session.execute("text = 'x' * 100_000_000" if "text" in cell else "")
+    async def run():
+        ran = await session.execute(cell)
+        assert ran.status == "ok", ran.transcript()
 
-        async def run():
-            ran = await session.execute(cell)
-            assert ran.status == "ok", ran.transcript()
-
+    async with scripted_model(work):
         while True:
-            if "text" in cell:  # a new text each time, or the host would have it already
-                await session.execute("text = text[1:] + 'y'")
-            yield await timed(run)
+            async with Session(model=MODEL) as session:
+                if "text" in cell:
+                    await session.execute("text = 'x' * 100_000_000")
+                samples = await timed(run)
+                while not first:
+                    yield samples
+                    if "text" in cell:  # a new text each time, or the host would have it already
+                        await session.execute("text = text[1:] + 'y'")
+                    samples = await timed(run)
+            yield samples
 
 
 def backend():
@@ -64,26 +81,32 @@ def backend():
     }
 
 
-async def rlms_children(count, size=5):
-    """Each child is an RLM with a kernel process of its own, and all start at once."""
+async def rlms_children(options, count, work=NOTHING, size=5):
+    """Each child is an RLM, and all start at once. A persistent one serves again in the next round."""
     from rlm import RLM
 
-    context = "x" * size
+    context, kept, folder = "x" * size, {}, os.getcwd()
 
-    def child(_):
-        agent = RLM("openai", backend(), environment="ipython", environment_kwargs={"kernel_mode": "subprocess"})
+    def child(number):
+        agent = kept.get(number) or RLM("openai", backend(), **options)
+        if agent.persistent:
+            kept[number] = agent
         assert str(agent.completion(context).response) == str(size)
 
     stderr = os.fdopen(os.dup(2), "w")
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # each of its kernels warns about TCP
-    async with scripted_model():
+    async with scripted_model(work):
         for _ in range(20):  # with many kernels starting at once, one often fails; that round is not timed
             try:
                 with ThreadPoolExecutor(count) as threads:
                     while True:
+                        os.chdir(folder)  # its threads race to change it, and may leave one that is deleted
                         yield await timed(lambda: list(threads.map(child, range(count))))
             except Exception as error:
                 print(f"rlms failed, and repeats the round: {error!r}", file=stderr, flush=True)
+            finally:
+                while kept:
+                    kept.popitem()[1].close()
 
 
 async def rlms_calls(count, in_flight):
@@ -91,32 +114,57 @@ async def rlms_calls(count, in_flight):
     from rlm.core.lm_handler import LMHandler
     from rlm.environments.local_repl import LocalREPL
 
-    def run():
-        with LMHandler(get_client("openai", backend()), batch_max_concurrent=in_flight) as calls:
-            ran = LocalREPL(calls.address).execute_code(f"print(llm_query_batched(['Hello.'] * {count}).count('ok'))")
-        assert ran.stdout == f"{count}\n", ran
+    code = f"print(llm_query_batched(['Hello.'] * {count}).count('ok'))"
+
+    def run(repl):
+        assert (ran := repl.execute_code(code)).stdout == f"{count}\n", ran
 
     async with scripted_model():
-        while True:
-            yield await timed(partial(asyncio.to_thread, run))
+        while True:  # its handler's start and stop are not timed, as a session's are not
+            with LMHandler(get_client("openai", backend()), batch_max_concurrent=in_flight) as calls:
+                samples = await timed(partial(asyncio.to_thread, run, LocalREPL(calls.address)))
+            yield samples
 
 
-def children(count, runtime):
-    return partial(ours, f"assert await rlm.map('Count.', ['xxxxx'] * {count}, runtime={runtime!r}) == [5] * {count}")
+def children(count, runtime="kernel", work=NOTHING, first=False):
+    cell = f"assert await rlm.map('Count.', ['xxxxx'] * {count}, runtime={runtime!r}) == [5] * {count}"
+    return partial(ours, cell, work, first)
+
+
+KERNELS = {"environment": "ipython", "environment_kwargs": {"kernel_mode": "subprocess"}}
+EACH, WARM = "rlms, a new kernel each", "rlms, kernels kept warm"
+DEFAULT, DEFAULT_WARM = "rlms, in process (its default)", "rlms, in process and kept warm"
+MODES = {EACH: KERNELS, WARM: {**KERNELS, "persistent": True}, DEFAULT: {}, DEFAULT_WARM: {"persistent": True}}
+FIRST = "hostbridge, in a session's first cell"
+
+
+def rlms(*arguments, modes=(EACH, WARM, DEFAULT), **options):
+    return {mode: partial(rlms_children, MODES[mode], *arguments, **options) for mode in modes}
 
 
 ROWS = [
-    Row("child", "1 child, kernel runtime", {"hostbridge": children(1, "kernel"), "rlms": partial(rlms_children, 1)}),
-    Row(
-        "children",
-        "32 children at once, kernel runtime",
-        {"hostbridge": children(32, "kernel"), "rlms": partial(rlms_children, 32)},
-        rounds=3,
-    ),
+    Row("child", "1 child, kernel runtime", {"hostbridge": children(1), **rlms(1)}, rounds=3),
+    Row("children", "32 children at once, kernel runtime", {"hostbridge": children(32), **rlms(32)}, rounds=3),
     Row(
         "guests",
         "32 children at once, sandbox runtime",
-        {"hostbridge": children(32, "sandbox"), "rlms": partial(rlms_children, 32)},
+        {"hostbridge": children(32, "sandbox"), **rlms(32, modes=[DEFAULT])},
+        rounds=3,
+    ),
+    Row(
+        "pandas",
+        "32 children that use pandas",
+        {
+            "hostbridge": children(32, work=PANDAS),
+            FIRST: children(32, work=PANDAS, first=True),
+            **rlms(32, PANDAS, modes=[EACH, WARM, DEFAULT_WARM]),
+        },
+        rounds=3,
+    ),
+    Row(
+        "figures",
+        "16 children that use pandas and draw a figure",
+        {"hostbridge": children(16, work=FIGURE), FIRST: children(16, work=FIGURE, first=True)},
         rounds=3,
     ),
     Row(
@@ -124,7 +172,7 @@ ROWS = [
         "A 100 MB context to one child",
         {
             "hostbridge": partial(ours, "assert await rlm.ask('Count.', context=text) == len(text)"),
-            "rlms": partial(rlms_children, 1, 100_000_000),
+            **rlms(1, size=100_000_000, modes=[EACH, DEFAULT]),
         },
         rounds=3,
     ),
@@ -141,4 +189,4 @@ ROWS = [
 ]
 
 if __name__ == "__main__":
-    asyncio.run(serve())
+    asyncio.run(serve(sys.argv[1]))

@@ -14,8 +14,12 @@ text = 'x' * 10_000_000
 data = text.encode()
 async def add(n):
     assert await host_request('math.add', {'a': n, 'b': 1}) == n + 1
+async def write(n):
+    assert await host_request('notes.add', {'a': n, 'b': 1}) == n + 1
 async def many(count):
     await asyncio.gather(*map(add, range(count)))
+async def many_writes(count):
+    await asyncio.gather(*map(write, range(count)))
 async def echo(value):
     assert len(await host_request('echo', {'value': value})) == len(value)
 async def timed(work, argument, times):
@@ -28,18 +32,28 @@ async def timed(work, argument, times):
 """
 
 
-async def ours(arguments):
-    from hostbridge import Session, handler
+def handlers():
+    from hostbridge import handler
 
     @handler("math.add", effect="pure")
     async def add(a: int, b: int) -> int:
+        return a + b
+
+    @handler("notes.add")  # it writes, by default, so its receipt is committed before it is called
+    async def write(a: int, b: int) -> int:
         return a + b
 
     @handler("echo", effect="pure")
     async def echo(value: Any) -> Any:
         return value
 
-    async with Session([add, echo]) as session:
+    return [add, write, echo]
+
+
+async def ours(arguments):
+    from hostbridge import Session
+
+    async with Session(handlers()) as session:
         await session.execute(PRELUDE)
         while True:
             yield json.loads((await session.execute(f"await timed({arguments})")).stdout)
@@ -83,7 +97,9 @@ def row(name, title, arguments, stock_arguments=None):
 
 
 ROWS = [
-    row("request", "One `host_request` after another", "add, 1, 400"),
-    row("gather", "1,000 requests under `gather`", "many, 1000, 2"),
+    row("write", "One `host_request` after another, to a writing handler", "write, 1, 400"),
+    row("request", "One after another, to a pure handler", "add, 1, 400"),
+    row("gather-writes", "1,000 requests under `gather`, to a writing handler", "many_writes, 1000, 2"),
+    row("gather", "1,000 under `gather`, to a pure handler", "many, 1000, 2"),
     row("echo", "10 MB echoed (bytes; text for the recipe)", "echo, data, 4", "echo, text, 4"),
 ]

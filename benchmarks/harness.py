@@ -10,6 +10,7 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from dataclasses import dataclass, field
@@ -79,12 +80,19 @@ async def contend(generator):
             print(json.dumps(await anext(generator)), file=reports, flush=True)
 
 
-def compare(row):
-    command = [sys.executable, str(Path(__file__).with_name("run.py")), "--contend", row.name]
+def compare(row, entrants):
+    """`entrants` gives each name in the table a Python, and the contender that it is to run."""
+    command = [str(Path(__file__).with_name("run.py")), "--contend", row.name]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    results = {name: Result() for name in row.contenders}
+    results = {name: Result() for name in entrants}
     with contextlib.ExitStack() as exits:
-        processes = {name: exits.enter_context(subprocess.Popen([*command, name], **pipes)) for name in results}
+
+        def start(python, contender):
+            home = exits.enter_context(tempfile.TemporaryDirectory())  # two versions cannot share a store
+            environment = os.environ | {"HOSTBRIDGE_HOME": home}
+            return exits.enter_context(subprocess.Popen([python, *command, contender], env=environment, **pipes))
+
+        processes = {name: start(*entrant) for name, entrant in entrants.items()}
 
         def one_round(name):
             print(file=processes[name].stdin, flush=True)
@@ -119,7 +127,5 @@ def report(row, results):
             show_time(seconds / row.per) for seconds in (result.median, result.p99, result.cpu / len(result.samples))
         ]
         ratio = f"{result.median / ours.median:.2f}x" if number else ""
-        print(
-            f"| {'' if number else row.title} | {name} | {' | '.join(cells)} | {result.memory >> 20} MB | {ratio} |",
-            flush=True,
-        )
+        cells = ["" if number else row.title, name, *cells, f"{result.memory >> 20} MB", ratio]
+        print(f"| {' | '.join(cells)} |".replace("|  |", "| |"), flush=True)

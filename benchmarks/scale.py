@@ -2,34 +2,38 @@
 
 import asyncio
 import gc
+import json
 import os
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
 
 import psutil
+from bridge import PRELUDE, handlers
 from harness import pss, show_time, timed
-from run import isolate
+from run import build_guest, isolate
 
+from agents import MODEL, scripted_model
 from hostbridge import Sandbox, Session, handler
+from hostbridge.processes.spares import KEPT_S
 from hostbridge.store.database import Database
 from hostbridge.store.history import History
 from hostbridge.testing import Code, ScriptedModel
 
 MB = 1 << 20
-
-
-@handler("echo", effect="pure")
-async def echo(value: Any) -> Any:
-    return value
+add, write, echo = handlers()
 
 
 async def cell(session, code):
     ran = await session.execute(code)
     assert ran.status == "ok", ran.transcript()
+
+
+def case(title, measured):
+    print(f"| {title} | {measured} |", flush=True)
 
 
 async def tenfold(title, usual, work):
@@ -90,14 +94,20 @@ async def growth():
 
     async def stored(count):
         database = Database()
-        for _ in range(count):
-            async with Session(model=ScriptedModel(["Done."]), agents={"runtime": "sandbox"}, kernel=False) as session:
-                await session.sandbox.run("await host.describe()")
-        return lambda: History(database).sessions(50)
+        model = ScriptedModel([*[Code("print('x' * 1000)")] * 3, "Done."])
+        for _ in range(count - len(History(database).sessions(count))):
+            async with Session(model=model, agents={"runtime": "sandbox"}, kernel=False) as session:
+                await asyncio.gather(*(session.ask("Go.") for _ in range(5)))
+
+        def work():
+            assert [row.agent_count for row in History(database).sessions(10)] == [5] * 10
+
+        return work
 
     await tenfold("Workspace files", 500, files)
     await tenfold("Steps in a transcript", 30, transcript)
-    await tenfold("Stored sessions, to list 50", 100, stored)
+    os.environ["HOSTBRIDGE_HOME"] += "/listed"  # a store with these sessions only
+    await tenfold("Stored sessions of 5 agents and 20 model calls each, to list 10", 10, stored)
 
 
 async def alive():
@@ -119,8 +129,10 @@ async def alive():
         (seconds,) = await timed(
             lambda: cell(session, f"assert await rlm.map('Go.', range({count})) == list(range({count}))")
         )
-    print(
-        f"{count:,} sandbox children alive at once: {peak / 2**30:.2f} GB, {(peak - before) / count / MB:.1f} MB each, {seconds:.1f} s"
+    each = (peak - before) / count / MB
+    case(
+        f"{count:,} sandbox children alive at once",
+        f"{peak / 2**30:.2f} GB in all, {each:.1f} MB each; {seconds:.1f} s",
     )
 
 
@@ -137,7 +149,7 @@ async def kernels():
     model = ScriptedModel([Code("import os; await host.meet(pid=os.getpid()); finish()")])
     async with Session([meet], model=model, agents={"grants": ["meet"]}) as session:
         await cell(session, f"await rlm.map('Go.', range({count}))")
-    print(f"{count} confined kernels: {statistics.mean(sizes) / MB:.1f} MB each")
+    case(f"{count} confined kernels", f"{statistics.mean(sizes) / MB:.1f} MB each")
 
 
 async def in_turn():
@@ -149,7 +161,7 @@ async def in_turn():
             model.prompts.clear()
             gc.collect()
             sizes.append(f"{pss() // MB} MB")
-    print(f"After each 500 of 2,000 children in turn: {', '.join(sizes)}")
+    case("2,000 children in turn", f"{sizes[0]} after 500, and {sizes[-1]} at the end")
 
 
 async def prepared():
@@ -164,30 +176,51 @@ async def prepared():
     async with Sandbox([meet]) as sandbox:
         began = time.perf_counter()
         image = await sandbox.prepare("import os\nblocks = {n: os.urandom(1 << 16) for n in range(1600)}")
-        print(f"Preparing 100 MB: {show_time(time.perf_counter() - began)}")
+        case("Preparing an image of 100 MB", show_time(time.perf_counter() - began))
         for title, gap in (("back to back", 0), ("10 ms apart", 0.01)):
             runs = [lambda: sandbox.run("41 + 1"), lambda: image.run("len(blocks[7])")]
             empty, full = [statistics.median(await timed(run, 200, gap)) for run in runs]
-            print(f"A Run on it, {title}: {show_time(full)}, {full / empty:.1f}x an empty one")
-        for title, reading in (("a few blocks", "range(10)"), ("every block", "blocks")):
+            case(f"A Run on that image, {title}", f"{show_time(full)}, which is {full / empty:.1f}x an empty Run")
+        for title, reading in (("a few", "range(10)"), ("all", "blocks")):
             before, code = pss(), f"total = sum(blocks[n][0] for n in {reading})\nawait host.meet()"
             responses = await asyncio.gather(*(image.run(code) for _ in range(100)))
             assert {response.status for response in responses} == {"ok"}
-            print(f"100 Runs on it at once, each reading {title}: {(peak - before) // MB} MB more")
+            case(
+                f"100 Runs on it at once, each reading {title} of its 1,600 objects", f"{(peak - before) // MB} MB more"
+            )
             await asyncio.sleep(1)
 
 
 async def idle():
-    async with Session(model=ScriptedModel([Code("finish(1)")])) as session:
-        await cell(session, "await rlm.ask('Go.'); [await host.sandbox.run(code='1') for _ in range(5)]")
-        await asyncio.sleep(2)
+    def held():
         processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
-        before = sum(sum(process.cpu_times()[:2]) for process in processes)
+        used = sum(sum(process.cpu_times()[:2]) for process in processes)
+        return f"{len(processes)} processes, {pss() // MB} MB", used
+
+    async with Session(model=ScriptedModel([Code("finish(1)")])) as session:
+        await cell(session, "await rlm.map('Go.', range(32)); [await host.sandbox.run(code='1') for _ in range(5)]")
+        await asyncio.sleep(2)
+        ready, before = held()
         await asyncio.sleep(10)
-        used = sum(sum(process.cpu_times()[:2]) for process in processes) - before
-        print(
-            f"An idle session with all that it keeps ready: {len(processes)} processes, {pss() // MB} MB, {used:.2f} s of CPU in 10 s"
-        )
+        case("A session just after 32 children and some Runs", f"{ready}; {held()[1] - before:.2f} s of CPU in 10 s")
+        await asyncio.sleep(KEPT_S - 10)
+        case(f"The same, idle for {KEPT_S:g} s", held()[0])
+
+
+async def first_second():
+    """The provider's client is imported meanwhile, so nothing in this process may have done that before."""
+    async with scripted_model(), Session([add, write, echo], model=MODEL) as session:
+        await cell(session, PRELUDE)
+
+        async def one_second():
+            samples = []
+            while sum(samples) < 1:
+                samples += json.loads((await session.execute("await timed(add, 1, 400)")).stdout)
+            return show_time(statistics.median(samples))
+
+        first = await one_second()
+        await session.llm("Hello.")
+        case("A request in a session's first second, with a model set", f"{first}; later {await one_second()}")
 
 
 async def placement():
@@ -211,8 +244,23 @@ async def placement():
         print(f"host calls from 8 Runs: {rate:,.0f} a second; the host's own CPU time allows {ceiling:,.0f}")
 
 
+CASES = {run.__name__: run for run in (first_second, idle, kernels, in_turn, prepared, alive)}
+
+
+def large():
+    """Each in a process of its own, which holds no memory of the others."""
+    print("| Case | Measured |\n|---|---|", flush=True)
+    for name in CASES:
+        subprocess.run([sys.executable, __file__, name], check=True)
+
+
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as home:
-        isolate(home)
-        for name in sys.argv[1:] or ("growth", "alive", "kernels", "in_turn", "prepared", "idle", "placement"):
-            asyncio.run(globals()[name]())
+    parts = {"growth": growth, "large": large, "placement": placement, **CASES}
+    if unknown := set(sys.argv[1:]) - parts.keys():
+        sys.exit(f"no such part: {', '.join(unknown)}. There are: {', '.join(parts)}")
+    for name in sys.argv[1:] or ("growth", "large", "placement"):
+        with tempfile.TemporaryDirectory() as home:
+            isolate(home)
+            build_guest()
+            if running := parts[name]():
+                asyncio.run(running)
