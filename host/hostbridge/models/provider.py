@@ -1,5 +1,6 @@
 """Hosted models and compatible servers, through pydantic-ai. Importing this takes over a second."""
 
+import asyncio
 import contextlib
 import re
 import warnings
@@ -56,6 +57,7 @@ class ProviderModel:
             client.max_retries, self._settings = 0, ModelSettings()  # type: ignore[union-attr]
         self._exits = contextlib.AsyncExitStack()
         self._entered = False
+        self._starting = asyncio.Lock()
 
     async def complete(self, prompt: Prompt, on_text: OnText | None) -> Reply:
         form = self._form
@@ -82,6 +84,10 @@ class ProviderModel:
         if not self._entered:
             self._entered = True
             await self._exits.enter_async_context(self._model)
+        # One at a time. Begun in one turn of the loop, a batch's requests would advance in step, and all leave as
+        # late as the last; so would each later wave, and the CPU would never work while the model does.
+        async with self._starting:
+            await asyncio.sleep(0)
         settings = self._settings.copy()
         for key in ("max_tokens", "temperature", "thinking"):
             if (value := getattr(prompt, key)) is not None:
