@@ -11,6 +11,8 @@ from . import values
 from .errors import HostError
 
 DELIMITER = b"<IDS|MSG>"
+# How `Framer.frame` begins the header of a request and of a reply, which then need no decoding.
+_USUAL = {f'{{"msg_type":"{kind}"'.encode(): kind for kind in ("comm_open", "comm_msg")}
 
 
 class Message(NamedTuple):
@@ -71,7 +73,8 @@ class Framer:
             raise HostError("the frames are not a Jupyter message", "protocol_error") from None
         if self._mac and not hmac.compare_digest(signature, self._sign(header, parent, metadata, content)):
             raise HostError("the message's signature is wrong", "protocol_error")
-        return Message(frames[:start], str(values.loads(header).get("msg_type")), header, parent, content, buffers)
+        kind = _USUAL.get(header.partition(b",")[0]) or str(values.loads(header).get("msg_type"))
+        return Message(frames[:start], kind, header, parent, content, buffers)
 
     def _sign(self, header: bytes, parent: bytes, metadata: bytes, content: bytes) -> bytes:
         if self._mac is None:

@@ -178,9 +178,11 @@ class Broker:
             return
         call.writes, call.size = entry.writes, values.size(packed)
         loop = door.loop
-        call.task = asyncio.Task(self._serve(call, entry, arguments, request.payload, context), loop=loop, **_EAGER)
-        if request.timeout is not None and call_id in self.calls:
-            call.timer = loop.call_later(request.timeout, self._time_out, call, request.timeout)
+        task = asyncio.Task(self._serve(call, entry, arguments, request.payload, context), loop=loop, **_EAGER)
+        if call_id in self.calls:  # one that is settled already would be left in a cycle with its task
+            call.task = task
+            if request.timeout is not None:
+                call.timer = loop.call_later(request.timeout, self._time_out, call, request.timeout)
 
     def cancel(self, call_id: str) -> None:
         if call := self.calls.get(call_id):
