@@ -5,6 +5,7 @@ import collections
 import contextlib
 import os
 import random
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -212,7 +213,7 @@ class ModelCalls:
 
         # A stream shows how far a reply had got when it was stopped, and when the cache begins to hold its prompt.
         streamed = bool(call.on_text or capped or prompt.cache)
-        call_id, spent, reply, sent = os.urandom(12).hex(), _FREE, None, False
+        call_id, spent, reply, sent = _new_call_id(), _FREE, None, False
         failure: Failure | None = _STOPPED
         try:
             facts = call_id, call.account.agent_id, call.name, call.key, unconfirmed(_LOST_TOKENS), prompt
@@ -282,7 +283,7 @@ class ModelCalls:
         return not reservation.cut_by and least > reservation.max_tokens
 
     def _replay(self, name: str, account: Account, prompt: Prompt, recorded: Recorded, in_conversation: bool) -> Reply:
-        call_id, nominal = os.urandom(12).hex(), Usage(replayed_calls=1, replayed_usd=recorded.usd)
+        call_id, nominal = _new_call_id(), Usage(replayed_calls=1, replayed_usd=recorded.usd)
         reply = clean_reply(recorded.reply, prompt)
         facts = call_id, account.agent_id, name, "", nominal, prompt
         self._events.publish(ModelCallStarted(*facts, in_conversation, self._endpoint(name)))
@@ -311,6 +312,11 @@ class ModelCalls:
         if (remote or name) not in self._governors:
             self._governors[remote or name] = Governor(self.most_in_flight, on_wait, cautious=remote is not None)
         return self._governors[remote or name]
+
+
+def _new_call_id() -> str:
+    """In the order of time, so that a commit changes a few pages of the store's indexes, not one for each call."""
+    return f"{time.time_ns() >> 20:011x}{os.urandom(7).hex()[1:]}"
 
 
 def _with_defaults(prompt: Prompt, settings: NamedModel) -> Prompt:
