@@ -161,20 +161,21 @@ class TelemetryConfig(Section):
 
 
 class Config(Section):
+    # Defaults need no validator, and building those is a tenth of the time of a short command.
     model: str | None = None
     handlers: list[str] = []
     skills: list[Location] = []
-    agents: AgentsConfig = Field(default_factory=AgentsConfig)
-    budget: BudgetConfig = Field(default_factory=BudgetConfig)
-    models: ModelsConfig = Field(default_factory=ModelsConfig)
-    approval: ApprovalConfig = Field(default_factory=ApprovalConfig)
-    chat: ChatConfig = Field(default_factory=ChatConfig)
-    features: FeaturesConfig = Field(default_factory=FeaturesConfig)
-    sandbox: SandboxConfig = Field(default_factory=SandboxConfig)
+    agents: AgentsConfig = Field(default_factory=AgentsConfig.model_construct)
+    budget: BudgetConfig = Field(default_factory=BudgetConfig.model_construct)
+    models: ModelsConfig = Field(default_factory=ModelsConfig.model_construct)
+    approval: ApprovalConfig = Field(default_factory=ApprovalConfig.model_construct)
+    chat: ChatConfig = Field(default_factory=ChatConfig.model_construct)
+    features: FeaturesConfig = Field(default_factory=FeaturesConfig.model_construct)
+    sandbox: SandboxConfig = Field(default_factory=SandboxConfig.model_construct)
     mcp: Annotated[dict[Annotated[str, Field(min_length=1)], McpServerConfig], BeforeValidator(unwrapped)] = {}
     mcp_config: McpSource | list[McpSource] = []
-    cluster: ClusterConfig = Field(default_factory=ClusterConfig)
-    telemetry: TelemetryConfig = Field(default_factory=TelemetryConfig)
+    cluster: ClusterConfig = Field(default_factory=ClusterConfig.model_construct)
+    telemetry: TelemetryConfig = Field(default_factory=TelemetryConfig.model_construct)
 
     def take_over(self, new: "Config") -> None:
         """Become `new`. The host's parts hold this object and two of its sections, so those change in place."""

@@ -85,16 +85,16 @@ def build(search: Search, found: Found) -> Loaded:
     if base:
         settings = _merge(_parse(base, _read(base)), settings, keep_lists=True)
     try:
-        config = validated(Config, settings, "a setting given as a keyword or an option")
+        config = _validated(settings, "a setting given as a keyword or an option")
     except ConfigError:
-        validated(Config, before_overrides, "a HOSTBRIDGE_* variable")  # each file was valid by itself
+        _validated(before_overrides, "a HOSTBRIDGE_* variable")  # each file was valid by itself
         raise
     return Loaded(config, [path.absolute() for path in (file, base) if path], _hint(search.local, found), search, found)
 
 
 def check(file: Path, data: bytes) -> Config:
     """What the file says. Nothing that it names is opened or run."""
-    return validated(Config, _parse(file, data), str(file))
+    return _validated(_parse(file, data), str(file))
 
 
 def trust(file: Path, data: bytes | None = None) -> Config:
@@ -104,6 +104,10 @@ def trust(file: Path, data: bytes | None = None) -> Config:
     paths.private_folder("trusted")
     _trust_mark(file, data).write_text(f"{file.resolve()}\n")
     return config
+
+
+def _validated(settings: Mapping[str, Any], origin: str) -> Config:
+    return validated(Config, settings, origin) if settings else Config.model_construct()
 
 
 def _hint(local: Path, found: Found) -> str:
@@ -137,7 +141,7 @@ def _parse(file: Path, data: bytes) -> dict[str, Any]:
         raise ConfigError(f"{file} is not UTF-8 text; save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
         raise ConfigError(f"{file} is not valid TOML: {error}{_pasted(text, str(error))}") from None
-    validated(Config, settings, str(file))
+    _validated(settings, str(file))
     _anchor(settings, file.parent)
     return settings
 
