@@ -41,7 +41,7 @@ async def provider():
 
 @pytest.fixture(scope="module")
 async def shared(provider, tmp_path_factory):
-    """A folder, and a kernel in it, for all the pages that change no setting."""
+    """A folder, and a kernel in it, for all the pages that change no setting, and need not be the newest session."""
     folder, config = tmp_path_factory.mktemp("pages"), ROOT / "notebooks/hostbridge.toml"
     settings = provider.environment() | {"HOSTBRIDGE_MODEL": MODEL, "HOSTBRIDGE_CONFIG": str(config)}
     async with on_demand(folder, os.environ | settings) as notebook:
@@ -74,7 +74,7 @@ async def test_a_pages_examples_run(guest, provider, shared, tmp_path, monkeypat
         if name.endswith("_URL") or not sets_model:  # a page that sets a model starts with no model and no key
             monkeypatch.setenv(name, value)
     async with contextlib.AsyncExitStack() as exits:
-        if sets_model or re.search(r"(?m)^(#|%%writefile( -a)?) hostbridge.toml|budget\.set", code):
+        if sets_model or re.search(r"(?m)^(#|%%writefile( -a)?) hostbridge.toml|budget\.set|sessions \w+ last", code):
             monkeypatch.delenv("HOSTBRIDGE_CONFIG")
             folder, notebook = tmp_path, await exits.enter_async_context(on_demand(tmp_path, dict(os.environ)))
         else:
