@@ -61,3 +61,14 @@ def test_the_intervals_hold_the_truth_when_repeats_of_a_case_go_together(n, repe
     assert 0.91 <= held["mean"] / rounds <= 0.985
     assert held["difference"] / rounds >= 0.91
     assert held["difference"] / rounds <= 0.985 or n < 10  # with few cases it errs on the wide side
+
+
+@pytest.mark.parametrize("rates", [[0.97], [0.9], [0.05], [0.97] * 19 + [0.0]], ids=["0.97", "0.9", "0.05", "rare"])
+@pytest.mark.parametrize(("n", "repeats"), [(20, 3), (50, 10)])
+def test_the_interval_of_repeats_holds_a_truth_near_its_edge(rates, n, repeats):
+    chance, truth, held = random.Random(n), statistics.fmean(rates), 0
+    for _ in range(400):
+        cases = [sum(chance.random() < rate for _ in range(repeats)) / repeats for rate in chance.choices(rates, k=n)]
+        _, low, high = of_mean(cases, "pass or fail")
+        held += low <= truth <= high
+    assert held / 400 >= 0.93

@@ -24,13 +24,19 @@ def scale_of(scores: Iterable[float]) -> Scale:
 
 
 def of_mean(cases: Sequence[float], scale: Scale) -> Estimate:
-    """Wilson's interval where Student's would be too sure, with the cases' own variance in place of p(1 - p)."""
+    """Wilson's interval where Student's would be too sure, for as many single trials as the cases are worth.
+
+    That is more than their number if repeats have steadied their means. Their variance is taken with Wilson's added passes
+    and failures, since a sample may have missed the rare case that always fails.
+    """
     if not _is_coarse(cases, scale):
         return _student(cases)
-    n, mean = len(cases), statistics.fmean(cases)
+    mean, added = statistics.fmean(cases), _Z**2
+    padded, squares = ((math.fsum(one**power for one in cases) + added / 2) / (len(cases) + added) for power in (1, 2))
+    n = len(cases) * padded * (1 - padded) / (squares - padded**2)
     shrink = 1 + _Z**2 / n
     centre = (mean + _Z**2 / (2 * n)) / shrink
-    reach = _Z * math.sqrt(statistics.pvariance(cases) / n + _Z**2 / (4 * n**2)) / shrink
+    reach = _Z * math.sqrt(mean * (1 - mean) / n + _Z**2 / (4 * n**2)) / shrink
     return _within(0, mean, centre, reach)
 
 
