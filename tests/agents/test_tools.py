@@ -275,3 +275,17 @@ async def test_a_sessions_tools_run_in_its_process_and_their_agent_pays(open_tre
     assert "return 1 // number" in caplog.text
     agent = await session.agent()
     assert await agent.send("finish(where()[0])", tools=[where]) == os.getpid()
+
+
+@pytest.mark.parametrize("runtime", ["sandbox", "kernel"])
+async def test_a_tool_that_a_model_awaits_runs_once_and_gives_its_result(open_tree, runtime):
+    sent = []
+
+    def send(text: str) -> int:
+        sent.append(text)
+        return len(sent)
+
+    session = await open_tree(kernel=False, runtime=runtime)
+    task = "async def get(n): return n\nfinish([await send('a'), await send(*'b'), await get(send(text='c')), send('d')])"
+    assert await session.ask(task, tools=[send]) == [1, 2, 3, 4]
+    assert sent == list("abcd")

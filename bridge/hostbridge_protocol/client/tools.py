@@ -1,7 +1,10 @@
 """Tools: as plain functions, called by name with no `await`, where an agent runs; and as the option `tools`."""
 
 import keyword
+import opcode
+import sys
 from collections.abc import Callable, Iterable, Mapping
+from types import FrameType
 from typing import Any
 
 from .. import answers, contexts
@@ -18,6 +21,11 @@ def as_function(client: Client, name: str, facts: dict[str, Any]) -> Callable[..
     request = blocking(client)
 
     def tool(*args: Any, **kwargs: Any) -> Any:
+        result = call_it(args, kwargs)
+        # Models write `await` by habit. Its TypeError would come after the effect, which they would then repeat.
+        return _ready(result) if _awaits_its_call(sys._getframe(1)) else result
+
+    def call_it(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not facts["takes_data"]:
             return client.host_request_sync(facts["type"], kwargs, args=args, convert=answers.plain_value)
         call = outcome(contexts.sendable(request, {"args": args, "kwargs": kwargs}, f"the call of {name}"))
@@ -27,6 +35,17 @@ def as_function(client: Client, name: str, facts: dict[str, Any]) -> Callable[..
     tool.__doc__ = f"{facts['signature']}\n\n{facts['description']}".strip()
     setattr(tool, _MARK, (tool, facts))  # with itself, since `functools.wraps` copies this to a wrapper
     return tool
+
+
+def _awaits_its_call(frame: FrameType) -> bool:
+    code, at = frame.f_code.co_code, frame.f_lasti + 2
+    while code[at] == opcode.opmap["CACHE"]:
+        at += 2
+    return code[at] == opcode.opmap["GET_AWAITABLE"]
+
+
+async def _ready(value: Any) -> Any:
+    return value
 
 
 def is_name(name: object) -> bool:
