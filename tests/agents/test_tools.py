@@ -286,6 +286,8 @@ async def test_a_tool_that_a_model_awaits_runs_once_and_gives_its_result(open_tr
         return len(sent)
 
     session = await open_tree(kernel=False, runtime=runtime)
-    task = "async def get(n): return n\nfinish([await send('a'), await send(*'b'), await get(send(text='c')), send('d')])"
+    task = (
+        "async def get(n): return n\nfinish([await send('a'), await send(*'b'), await get(send(text='c')), send('d')])"
+    )
     assert await session.ask(task, tools=[send]) == [1, 2, 3, 4]
     assert sent == list("abcd")

@@ -281,3 +281,17 @@ async def test_kept_trials_are_not_used_once_a_tool_or_what_it_uses_is_edited(op
         (f"{tool} + 1", 16, 8),
     ):
         assert (await value(session, f"{edit}\n{run}"), session.usage.calls) == (answer, calls)
+
+
+async def test_an_edit_to_one_variant_keeps_the_trials_of_the_others(guest, open_session, tmp_path):
+    model = ScriptedModel(lambda prompt: Code("print(0)" if "lost" in prompt.messages[0].text[:9] else "finish(1)"))
+    session = await open_session(model=model, agents=GUEST, cwd=tmp_path, kernel=False)
+    cases = [{"prompt": prompt, "expected": 1} for prompt in ("quick", "lost")]  # a failed row keeps it all
+
+    async def trials(wording):
+        report = await session.evaluate(cases, {"a": {}, "twin": {}, "b": {"instructions": wording}}, max_turns=1)
+        return [row["child"].rlm_child_id for row in report.rows]
+
+    first, second = await trials("Old."), await trials("New.")
+    assert second[:4] == first[:4]
+    assert len({*first, *second}) == len(model.prompts) == 8

@@ -25,7 +25,7 @@ from ..records.agents import AgentSpec
 from ..records.events import AgentChanged, Events
 from ..records.rows import cause_of
 from ..store import trials
-from ..store.batches import Batch
+from ..store.batches import Batch, Interleaved
 from ..store.history import History
 from ..store.store import Store
 from ..store.trials import Trial
@@ -96,7 +96,8 @@ class Experiments(Family):
         self._kept = kept
         self._maps = maps
         self._record = record
-        self._sizes: dict[str, int] = {}  # of the batches that this host has run
+        self._unforgotten: dict[str, tuple[Interleaved, int]] = {}  # that this host has run, with their sizes
+        self._is_timing = False
         self._at_work: dict[str, float] = {}  # since when
 
     @handler("experiment.run", timeout_s=None, audience="person")
@@ -117,15 +118,18 @@ class Experiments(Family):
         handles = [handle for case in cases for handle in (case.context_handle, *case.files.values())]
         with self._admission.contexts.offered(handles) as offer, contextlib.ExitStack() as exits:
             specs = {name: await self._specs(name, one, cases, offer, ctx) for name, one in variants.items()}
-            budgets = [
-                None if shares_budget else one.kwargs.model_dump(include={"budget"}) for one in variants.values()
-            ]
-            request = [repeats, budgets, self._admission.config.agents.max_turns, *map(self._sameness, specs.values())]
-            batch = await self._kept.open(ctx, ["experiment", *request], fresh)
-            exits.callback(self._kept.batches.end, batch.id, complete=False)  # until it is scored
-            if not self._sizes:
+            requests, parts = list[Any](), list[Batch]()
+            for name, one in variants.items():
+                budget = None if shares_budget else one.kwargs.model_dump(include={"budget"})
+                request = [repeats, budget, self._admission.config.agents.max_turns, self._sameness(specs[name])]
+                parts.append(await self._kept.open(ctx, ["experiment", requests.count(request), request], fresh))
+                exits.callback(self._kept.batches.end, parts[-1].id, complete=False)  # until it is scored
+                requests.append(request)
+            batch = Interleaved(parts)
+            if not self._is_timing:
+                self._is_timing = True
                 self._events.listen(AgentChanged, self._time)
-            self._sizes[batch.id] = len(places)
+            self._unforgotten[batch.id] = batch, len(places)
 
             before = await self._find(list(batch.agents.values()))
             earlier = {at: before[one] for at, one in batch.agents.items() if one in before}
@@ -156,7 +160,8 @@ class Experiments(Family):
     @handler("experiment.keep", effect="pure", audience="person")
     async def keep(self, batch: str, trial: Annotated[int, Field(ge=0)], verdict: dict[str, Any]) -> None:
         """Keep a trial's score, for a run that has to go on."""
-        self._kept.batches.answered(batch, self._size(batch) + trial, verdict)
+        found, size = self._batch(batch)
+        found.answered(size + trial, verdict)
         await self._store.committed()
 
     @handler("experiment.scored", effect="pure", audience="person")
@@ -169,8 +174,8 @@ class Experiments(Family):
     @handler("experiment.forget", effect="pure", audience="person")
     async def forget(self, batch: str) -> None:
         """An experiment is complete, so that the same one again is sampled afresh."""
-        self._size(batch)
-        self._kept.batches.end(batch, complete=True)
+        self._batch(batch)[0].forget()
+        del self._unforgotten[batch]
 
     @handler("experiment.trial", effect="pure", audience="person")
     async def trial(self, target: str, ctx: Context) -> dict[str, Any]:
@@ -294,10 +299,10 @@ class Experiments(Family):
             self._admission.contexts.lend(self.caller(ctx).id, found.handle, as_reply=True)
         return reply
 
-    def _size(self, batch: str) -> int:
-        if batch not in self._sizes:
+    def _batch(self, batch: str) -> tuple[Interleaved, int]:
+        if batch not in self._unforgotten:
             raise HostError("there is no such experiment", "not_found")
-        return self._sizes[batch]
+        return self._unforgotten[batch]
 
     async def _find(self, ids: list[str]) -> dict[str, Trial]:
         for ending in (self.agents[one] for one in ids if one in self.agents and not self.agents[one].listening):

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -27,6 +28,29 @@ class Batch:
     def assigned(self, position: int, agent_id: str) -> None:
         """Its answer counts whenever that agent completes, even under a later host."""
         self._batches.put(self.id, position, agent_id, None)
+
+
+class Interleaved(Batch):
+    """Batches as one, whose items take turns. Each is kept under its own key, so a change to one costs no other."""
+
+    def __init__(self, parts: Sequence[Batch]) -> None:
+        self._parts = parts
+        super().__init__(parts[0]._batches, parts[0].id, {}, {})
+        for turn, part in enumerate(parts):
+            self.answers |= {at * len(parts) + turn: answer for at, answer in part.answers.items()}
+            self.agents |= {at * len(parts) + turn: agent for at, agent in part.agents.items()}
+
+    def answered(self, position: int, answer: Any) -> None:
+        at, turn = divmod(position, len(self._parts))
+        self._parts[turn].answered(at, answer)
+
+    def assigned(self, position: int, agent_id: str) -> None:
+        at, turn = divmod(position, len(self._parts))
+        self._parts[turn].assigned(at, agent_id)
+
+    def forget(self) -> None:
+        for part in self._parts:
+            self._batches.end(part.id, complete=True)
 
 
 class Batches:
