@@ -111,6 +111,13 @@ async def test_a_stopped_experiment_goes_on_without_paying_twice(guest, open_ses
     assert len(model.prompts) == 6  # the step that was cut off; the agent that ran out of turns has had its chance
     assert scores(report, "default") == [1, 1, 0]
     assert "2 of the 3 trials are from an earlier run" in report.notes[0]
+    assert [(row["name"], row["expected"], row["resumed"]) for row in report.rows] == [
+        ("case-0", 1, False),
+        ("case-1", 2, True),
+        ("case-2", 3, False),
+    ]
+    assert "1 trial went on after a stop" in report.notes[1]
+    assert "The costs include an estimate" in report.notes[2]
     assert [row["child"].usage.calls for row in report.rows[::2]] == [1, 2]
     assert report.rows[1]["tokens"] > 2.5 * report.rows[0]["tokens"]
     assert [file.read_text() for file in report.rows[0]["child"].files] == ["x"]
@@ -295,3 +302,19 @@ async def test_an_edit_to_one_variant_keeps_the_trials_of_the_others(guest, open
     first, second = await trials("Old."), await trials("New.")
     assert second[:4] == first[:4]
     assert len({*first, *second}) == len(model.prompts) == 8
+
+
+async def test_a_stop_gives_a_trial_no_further_steps(guest, open_session, tmp_path):
+    async def script(prompt):
+        if len(model.prompts) == 3:
+            await asyncio.Future()
+        return Code(f"print({len(model.prompts)})")
+
+    session = await open_session(model=(model := ScriptedModel(script)), agents=GUEST, cwd=tmp_path, kernel=False)
+    running = asyncio.create_task(session.evaluate(SUMS[:1], max_turns=4))
+    await until(lambda: len(model.prompts) == 3)
+    running.cancel()
+    await asyncio.wait([running])
+    (row,) = (await session.evaluate(SUMS[:1], max_turns=4)).rows
+    assert "no answer in 4 model calls" in row["error"]
+    assert len(model.prompts) == 5  # with the one that was cut off

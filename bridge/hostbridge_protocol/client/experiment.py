@@ -71,7 +71,7 @@ class Experiment:
         reply = await self._request("experiment.run", payload)
         self._trials = await _each(self._trial, reply["trials"])
         self._stopped = sum(trial["can_go_on"] for trial in reply["trials"])
-        self._notes = _notes(reply["kept"], self._stopped, len(self._trials))
+        self._notes = _notes(reply["kept"], self._stopped, reply["trials"])
         report = await self._report(design, reply["batch"], reply["verdicts"])
         answered = {trial["rlm_child_id"] for trial in reply["trials"] if not trial["error"]}
         await self._request("experiment.scored", {"scores": report._for_the_record(answered)})
@@ -125,9 +125,13 @@ class Experiment:
         else:
             child = await self._make_child(facts, schema)
         place = {key: facts[key] for key in ("variant", "case", "repeat")}
-        spent = {key: facts[key] for key in ("usd", "tokens", "seconds")}
+        case = {
+            "name": self._design.label(facts["case"]),
+            "expected": self._design.cases[facts["case"]].get("expected"),
+        }
+        spent = {key: facts[key] for key in ("usd", "tokens", "seconds", "resumed")}
         outcome = {"answer": answer, "score": None, "error": error}
-        return place | outcome | spent | {"child": child, "session": facts["session"], "notes": {}}
+        return place | case | outcome | spent | {"child": child, "session": facts["session"], "notes": {}}
 
     async def _report(self, design: Design, batch: str | None, kept: Mapping[str, Any]) -> Report:
         async def scored(at: int) -> Row:
@@ -197,11 +201,18 @@ def _files(case: Case) -> Iterator[tuple[str, bytes]]:
         yield name, source if isinstance(source, bytes) else Path(source).expanduser().read_bytes()
 
 
-def _notes(kept: int, stopped: int, total: int) -> list[str]:
+def _notes(kept: int, stopped: int, trials: list[Facts]) -> list[str]:
     notes = []
     if kept:
-        free = f"{kept:,} of the {total:,} trials are from an earlier run, and were not paid for again."
+        free = f"{kept:,} of the {len(trials):,} trials are from an earlier run, and were not paid for again."
         notes.append(f"{free} Their first cost is in the figures. fresh=True (or --fresh) starts anew.")
+    if resumed := sum(trial["resumed"] for trial in trials):
+        lost = "One that was stopped in a cell lost that cell's variables, which may have changed its result"
+        notes.append(f"{count(resumed, 'trial')} went on after a stop; see `resumed` in the rows. {lost}.")
+    if tokens := sum(trial["usage"]["unconfirmed_tokens"] for trial in trials):
+        usd = sum(trial["usage"]["unconfirmed_usd"] for trial in trials)
+        amount = f"{tokens:,} tokens" + f" and ${usd:.4f}" * bool(usd)
+        notes.append(f"The costs include an estimate of {amount} for calls that were cut off or gave no counts.")
     if stopped:
         why = "for a cause outside the agent, such as the session's budget or the provider"
         notes.append(f"Incomplete: {count(stopped, 'trial')} failed {why}. Run it again to pay only for those.")

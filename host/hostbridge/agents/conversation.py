@@ -175,6 +175,10 @@ class Conversation:
             self._settled = self.messages[-1].final
             self.finished = self._settled and self.messages[-1].role == "tool"
 
+    def count_earlier_steps(self) -> None:
+        """Towards `max_turns`, though one step is always left."""
+        self._steps = min(sum(message.role == "assistant" for message in self.messages), self._last_step - 1)
+
     async def replace_with(self, summary: str) -> None:
         """What the model has been told and has not yet answered stays word for word."""
         unread, request = self.unread(), self.briefing.request

@@ -153,6 +153,8 @@ class Lives:
                     await variables.furnish()
                 else:
                     await conversation.go_on(is_whole or bool(here), restarted)
+                    if agent.is_a_trial and not letter:  # else Stop would give it more steps than its rivals have
+                        conversation.count_earlier_steps()
                 if letter:
                     await variables.give(letter.variables)
                 await turns.run(conversation, *((letter.text, letter.images) if letter else ()))

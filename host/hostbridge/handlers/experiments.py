@@ -60,6 +60,7 @@ class Effort(Fields):
 
     seconds: float = 0
     inherited: dict[str, Any] = {}  # the usage of those whose place it took  # noqa: RUF012
+    resumed: bool = False
     own: bool = False  # its failure is a result, which a second try would hide
 
 
@@ -247,9 +248,12 @@ class Experiments(Family):
 
     def _inherit(self, children: Mapping[int, Agent], earlier: Mapping[int, Trial]) -> None:
         for at, child in children.items():
-            if at in earlier and earlier[at].id != child.id:
-                seconds = child.load(Effort).seconds + earlier[at].seconds
-                child.save(Effort(seconds=seconds, inherited=earlier[at].usage.to_dict()))
+            if before := earlier.get(at):
+                effort = child.load(Effort)
+                if before.id != child.id:
+                    effort = Effort(seconds=effort.seconds + before.seconds, inherited=before.usage.to_dict())
+                effort.resumed = bool(before.usage.output_tokens)
+                child.save(effort)
 
     def _time(self, event: AgentChanged) -> None:
         """Its wait for a slot is no part of a trial's time."""
@@ -292,6 +296,7 @@ class Experiments(Family):
             "usd": usage.usd + usage.unconfirmed_usd,
             "tokens": usage.tokens,
             "seconds": trial.seconds,
+            "resumed": trial.was_resumed,
         }
 
     def _lent(self, reply: Any, ctx: Context) -> Any:

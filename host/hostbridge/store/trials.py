@@ -31,6 +31,7 @@ class Trial(NamedTuple):
     usage: Usage  # with all below it
     seconds: float
     has_failed_by_itself: bool
+    was_resumed: bool
 
 
 def find(agent_ids: Sequence[str], history: History) -> dict[str, Trial]:
@@ -48,9 +49,8 @@ def find(agent_ids: Sequence[str], history: History) -> dict[str, Trial]:
     ):
         error, effort = row["error"] and Failure(**json.loads(row["error"])), json.loads(row["value"] or "{}")
         spent = usage[row["id"]] + Usage(**effort.get("inherited", {}))
-        found[row["id"]] = Trial._make(
-            (*row[:5], error, spent, effort.get("seconds", 0.0), bool(error and effort.get("own")))
-        )
+        marks = bool(error and effort.get("own")), effort.get("resumed", False)
+        found[row["id"]] = Trial._make((*row[:5], error, spent, effort.get("seconds", 0.0), *marks))
     return found
 
 
