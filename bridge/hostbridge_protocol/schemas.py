@@ -62,9 +62,10 @@ def explain(errors: Sequence[Mapping[str, Any]]) -> str:
     def one(error: Mapping[str, Any]) -> str:
         place = ".".join(map(str, error["loc"]))[:200]
         if error["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
-            return f'unknown field "{place}"'
+            _, is_an_option, option = f".{place}".partition(".kwargs.")  # its writer has not seen the request
+            return f'there is no option "{option}"' if is_an_option else f'unknown field "{place}"'
         if error["type"] == "missing":
             return f'missing field "{place}"'
         return f"{place and place + ': '}{error['msg']} (got {type(error['input']).__name__})"
 
-    return "; ".join(map(one, errors[:8]))
+    return "; ".join(dict.fromkeys(map(one, errors[:8])))

@@ -11,6 +11,7 @@ Case = Mapping[str, Any]
 
 MOST_TRIALS = 20_000
 _READ = ("prompt", "context", "expected", "name", "output_schema", "files")
+_OF_EVALUATE = ("variants", "repeats", "score", "fresh")
 _OF_A_CASE = ("context", "files", "name")
 
 
@@ -21,6 +22,9 @@ class Design:
             cases, evaluators = datasets.read(cases)
             score = score or evaluators
         self.cases = _cases(cases)
+        for key in common:
+            for meant in difflib.get_close_matches(key, _OF_EVALUATE, 1, 0.8):
+                raise TypeError(f"evaluate has no option {key!r}; did you mean {meant!r}?")
         self.variants = {name: {**common, **options} for name, options in _variants(variants).items()}
         self.shares_budget = common.get("budget") is not None
         if self.shares_budget and any("budget" in options for options in _variants(variants).values()):
@@ -57,7 +61,8 @@ class Design:
 
 def _cases(cases: Any) -> list[Case]:
     if hasattr(cases, "columns") and hasattr(cases, "to_dict"):
-        cases = cases.to_dict("records")
+        rows = zip(cases.to_dict("records"), cases.isna().to_numpy().tolist(), strict=True)
+        cases = [_filled(row, gaps) for row, gaps in rows]
     if isinstance(cases, str | bytes | Mapping) or not isinstance(cases, Iterable):
         example = '[{"prompt": "What is 6 times 7?", "expected": 42}]'
         raise TypeError(f"cases must be a list of dicts such as {example}, not a {type(cases).__name__}")
@@ -73,6 +78,13 @@ def _cases(cases: Any) -> list[Case]:
                     raise ValueError(f"case {at} has the key {key!r} and no {meant!r}; rename it")
         checked |= case.keys()
     return cases
+
+
+def _filled(row: Case, gaps: list[bool]) -> Case:
+    """An empty cell in a column that we read is a key that the case lacks."""
+    return {
+        key: item for (key, item), is_empty in zip(row.items(), gaps, strict=True) if not (is_empty and key in _READ)
+    }
 
 
 def _variants(variants: Any) -> Mapping[str, Mapping[str, Any]]:

@@ -26,8 +26,8 @@ def scale_of(scores: Iterable[float]) -> Scale:
 def of_mean(cases: Sequence[float], scale: Scale) -> Estimate:
     """Wilson's interval where Student's would be too sure, for as many single trials as the cases are worth.
 
-    That is more than their number if repeats have steadied their means. Their variance is taken with Wilson's added passes
-    and failures, since a sample may have missed the rare case that always fails.
+    That is more than their number if repeats have steadied their means. Their variance is taken with Wilson's added
+    passes and failures, since a sample may have missed the rare case that always fails.
     """
     if not _is_coarse(cases, scale):
         return _student(cases)
