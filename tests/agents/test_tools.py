@@ -1,6 +1,7 @@
 """The option `tools`. The model is scripted; the code that it is made to say really runs."""
 
 import asyncio
+import json
 import os
 import threading
 
@@ -8,7 +9,7 @@ import pytest
 
 from hostbridge import HostError, handler
 from hostbridge.testing import Code, ScriptedModel
-from support import capabilities, chatty, failure, obedient, told, until, value
+from support import capabilities, chatty, cli, failure, obedient, told, until, value
 
 pytestmark = pytest.mark.usefixtures("guest")
 IN_GUESTS = {"runtime": "sandbox"}
@@ -291,3 +292,13 @@ async def test_a_tool_that_a_model_awaits_runs_once_and_gives_its_result(open_tr
     )
     assert await session.ask(task, tools=[send]) == [1, 2, 3, 4]
     assert sent == list("abcd")
+
+
+async def test_a_session_that_served_tools_has_no_failed_request_on_its_record(open_tree):
+    session = await open_tree()
+    await value(session, "await rlm.ask('finish(one())', tools={'one': lambda: 1})")
+    await session.__aexit__()
+    _, shown, _ = await cli("sessions", "show", session.id, "--json")
+    receipts = {one["capability"]: one["outcome"] for one in json.loads(shown)["receipts"]}
+    assert receipts["tools.serve"] == "ok"
+    assert set(receipts.values()) == {"ok"}

@@ -357,6 +357,8 @@ class Broker:
             effects = "settled" if finished else "ambiguous"
         receipt.outcome = "ambiguous" if effects == "ambiguous" else "error" if receipt.dispatched else "denied"
         receipt.code = error.code
+        if receipt.capability == envelopes.STANDING and error.code == "cancelled":  # which is how it ends
+            receipt.outcome, receipt.code = "ok", None
         if effects == "ambiguous" and error.code == "cancelled":
             self._cut_at[receipt.capability] = time.monotonic()
         reply = envelopes.failure(HostError(clip(redact(str(error)), 20_000), ForeignCode(str(error.code)), effects))
