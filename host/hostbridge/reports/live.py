@@ -147,10 +147,10 @@ def _handle(agent: Agent) -> str:
 
 
 def _hint(agent: Agent, contexts: collections.Counter[str]) -> str:
-    """What tells it from the others: its context, unless they share that."""
+    """What tells it from the others: its context, unless there is no other."""
     assert agent.spec is not None
     context = agent.spec.context
-    if context is None or contexts[context.handle] > 1:
+    if context is None or contexts[context.handle] > 1 or len(contexts) == 1:
         return one_line(agent.spec.prompt, _HINT_CHARS)
     return one_line(context.preview or context.description, _HINT_CHARS)
 
