@@ -249,6 +249,8 @@ async def test_a_model_and_its_key_are_given_from_a_cell_and_the_key_leaves_no_c
         assert await run("%model anthropic:scripted", ["mistyped-0123456789"]) == "Model: anthropic:scripted\n"
         assert (frontend.prompts, frontend.hidden) == (["Key for anthropic (ANTHROPIC_API_KEY): "], [True])
         assert "`%model --key`" in await run("await rlm.llm('Hi.')")
+        await run("%model anthropic:scripted", ["wrong-again-0123456789"])  # the same cell asks again
+        assert frontend.hidden == [True]
         await run("%model --key", [f" {key}\n"])
         assert "Hello." in await run("print(await rlm.llm('Hi.'))")
 

@@ -88,13 +88,15 @@ class Settings(Family):
     async def set_model(
         self, ctx: Context, name: str | None = None, base_url: str | None = None, key: bool = False
     ) -> str:
-        """Make `name` the default model. The person is asked for a missing key, and with `key` for a new one.
+        """Make `name` the default model. The person is asked for a missing or refused key, and with `key` for a new one.
 
         `%model` calls this. It returns the model's name in this session.
         """
         async with self._turn:
             try:
                 chosen = self._layer(name, base_url, key)
+                if self._catalog.has_refused_its_key(chosen["model"]) and self._is_at(chosen["model"], base_url):
+                    chosen = self._layer(name, base_url, key := True)
                 loaded = self._build(self.loaded.found or Found(), chosen)
                 await self._try_out(loaded.config, ctx.cell_id, key)
                 await self._apply(loaded)
@@ -131,6 +133,9 @@ class Settings(Family):
     def _build(self, found: Found, chosen: dict[str, Any]) -> Loaded:
         search = self.loaded.search
         return sources.build(search._replace(overrides=[*search.overrides, chosen]), found)._replace(search=search)
+
+    def _is_at(self, name: str, base_url: str | None) -> bool:
+        return base_url in (None, self._catalog.settings(name).base_url)
 
     def _layer(self, name: str | None, base_url: str | None, key: bool) -> dict[str, Any]:
         named: dict[str, Any] = dict(self._chosen.get("models", {}).get("named", {}))

@@ -53,6 +53,12 @@ class Catalog:
             self._visions.pop(name, None)
             self._windows.pop(name, None)
 
+    def has_refused_its_key(self, name: str) -> bool:
+        opening = self._opening.get(name)
+        if opening is None or not opening.done() or opening.cancelled() or opening.exception():
+            return False
+        return getattr(opening.result(), "is_key_refused", False)
+
     def choose(self, wanted: str | None) -> str:
         """The full name of an allowed model. `wanted` may leave out the provider."""
         if wanted is None and self.default:

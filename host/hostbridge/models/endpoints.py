@@ -53,7 +53,10 @@ class Endpoint:
         if what == "key":
             own = f"the variable that {named}.api_key_env names" if self._settings.base_url else f"{prefix}_API_KEY"
             return self._settings.api_key_env or own
-        return f"{named}.base_url" if self._settings.base_url else f"{prefix}_BASE_URL"
+        if address := self._settings.base_url:
+            ending = "" if address.rstrip("/").endswith("/v1") or prefix == "ANTHROPIC" else "; most end in /v1"
+            return f"its address {address} (--base-url, or {named}.base_url{ending})"
+        return f"{prefix}_BASE_URL"
 
     async def close(self) -> None:
         if self._http:

@@ -55,6 +55,7 @@ class ProviderModel:
         self._settings = ModelSettings(max_retries=0)
         if isinstance(getattr(client := getattr(model, "client", None), "max_retries", None), int):
             client.max_retries, self._settings = 0, ModelSettings()  # type: ignore[union-attr]
+        self.is_key_refused = False  # at its last call
         self._exits = contextlib.AsyncExitStack()
         self._entered = False
         self._starting = asyncio.Lock()
@@ -129,8 +130,10 @@ class ProviderModel:
             # Of the streams that fail, only those of OpenAI's Responses end with their counts.
             counted = stream is not None and getattr(stream, "_status", None) == "failed"
             counts = counts_of(stream.get()) if stream and counted else None
+            self.is_key_refused = getattr(error, "status_code", None) == 401
             failure = explain(self.name, error, counts, self._endpoint.setting)
             raise (about_images(self.name, error, failure) if prompt.images else failure) from error
+        self.is_key_refused = False
         reply = reply_of(self.name, response, streamed=stream is not None)
         if repairs:
             repairs.check_for_overflow(self.name, prompt, reply)
