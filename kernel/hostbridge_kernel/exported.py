@@ -3,6 +3,7 @@
 import copy
 import functools
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -94,7 +95,8 @@ class Exported:
         async def read(name: str, file: str | None = None) -> str:
             folder = folders[next((one["name"] for one in skills if one["module"] == name), name)]
             path = folder / file if file else min(one for one in folder.iterdir() if one.name.lower() == "skill.md")
-            return path.read_text("utf-8-sig")
+            text = path.read_text("utf-8-sig")
+            return text if file else re.sub(r"(?s)\A\s*---.*?\n---[^\n]*", "", text).strip()  # its front matter
 
         vars(api.names["host"].skills)["read"] = read
 
