@@ -30,7 +30,7 @@ class RunError:
     traceback: str | None = None
 
     def summary(self) -> str:
-        return f"{self.type}: {self.message}" if self.type else self.message
+        return f"{self.type}: {self.message}" if self.type not in (None, "", "HostError") else self.message
 
 
 @dataclass

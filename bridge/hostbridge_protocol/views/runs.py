@@ -19,7 +19,8 @@ def run_bundle(response: dict[str, Any], with_output: bool = True, raised: bool 
         facts += f" · effects {response['effects']}"
     outcome = _failure(error) if error else clip(_brief.repr(response["result"]), 4000)
     if error and raised:
-        outcome = outcome.rpartition(_failure(error | {"traceback": ""}).partition("\n")[0])[0].rstrip()
+        before = outcome.rpartition(_failure(error | {"traceback": ""}).partition("\n")[0])[0]
+        outcome = before.rpartition("\n")[0].rstrip()  # the error's line may begin with its module
     marks = (("+", workspace["added"]), ("~", workspace["modified"]), ("-", workspace["deleted"])) if workspace else ()
     changes = [f"{mark} {name}" for mark, names in marks for name in names]
     shown = [

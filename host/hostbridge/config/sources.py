@@ -118,7 +118,7 @@ def _hint(local: Path, found: Found) -> str:
     # The yes is kept in the home, which a kernelspec can name where a terminal does not.
     home = ["env", f"HOSTBRIDGE_HOME={paths.home()}"] if os.environ.get("HOSTBRIDGE_HOME") else []
     command = shlex.join([*home, sys.executable, "-P", "-m", "hostbridge", "trust", str(file)])
-    return f"{what} is ignored until you read it and run `{command}`, or %trust in a notebook."
+    return f"{what} is ignored until you read it and run %trust in a notebook, or `{command}`."
 
 
 def _trust_mark(file: Path, data: bytes) -> Path:

@@ -88,7 +88,7 @@ class Settings(Family):
     async def set_model(
         self, ctx: Context, name: str | None = None, base_url: str | None = None, key: bool = False
     ) -> str:
-        """Make `name` the default model. The person is asked for a missing or refused key, and with `key` for a new one.
+        """Make `name` the default model. The person is asked for a key if it is missing or refused, or with `key`.
 
         `%model` calls this. It returns the model's name in this session.
         """
