@@ -8,7 +8,7 @@ import pytest
 from hostbridge import Session
 from hostbridge.processes import spares, template
 from hostbridge.sandbox.wasm import pool
-from support import is_gone, obedient, until
+from support import chatty, is_gone, obedient, until
 
 LEAVE_TRACES = """
 import builtins, os
@@ -67,3 +67,14 @@ async def test_a_missing_guest_is_built_in_the_background_and_that_ends_with_the
         (builder,) = await until(builders)
         assert builder.nice() > psutil.Process().nice()
     await until(lambda: is_gone(builder.pid))
+
+
+@pytest.mark.slow
+async def test_an_agent_that_runs_no_cell_does_not_wait_for_the_guests_build(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOSTBRIDGE_CACHE", str(tmp_path))
+    async with Session(model=(model := chatty()), kernel=False, agents={"runtime": "sandbox"}) as session:
+        assert await session.ask("Say: one") == "one"
+        agent = await session.agent()  # which comes in the middle of the build
+        assert [await agent.send("Say: two"), await agent.send("Say: three")] == ["two", "three"]
+        assert [message.text for message in model.prompts[-1].messages[1:]] == ["two", "Say: three"]
+        assert list(tmp_path.glob("*/manifest.json")) == []

@@ -126,7 +126,7 @@ class Conversation:
                 self._add(Message("user", self._prompts.notice("finished_late"), final=True))
             else:
                 await self._step()
-        await self._runner.ready()  # an agent whose runtime never came up has no ordinary answer
+        await self._runner.ready_unless_building()  # an agent whose runtime never came up has no ordinary answer
         return self._answer
 
     def say(self, text: str) -> None:

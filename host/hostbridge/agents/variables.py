@@ -46,8 +46,8 @@ class Variables:
         return self._recovered and self.runner.alive
 
     async def check(self) -> bool:
-        """`is_whole`. What is left of a runtime that is not is ended."""
-        if not (is_whole := self.is_whole):
+        """`is_whole`, or it will be once it has started. What is left of a runtime that is not is ended."""
+        if not (is_whole := self.is_whole or (self._recovered and self.runner.is_starting)):
             await self.close(None)
         return is_whole
 

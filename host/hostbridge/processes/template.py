@@ -85,6 +85,7 @@ class ForkServer:
         self.ready: asyncio.Future[dict[str, Any]] = asyncio.get_running_loop().create_future()
         self.ended = asyncio.Event()
         self.used = time.monotonic()
+        self.step: str | None = None  # of its loading
         self._on_step = on_step
         self._control = PacketStream(control)
         self._control.listen(self._hear, self._on_end)
@@ -144,6 +145,7 @@ class ForkServer:
     def _hear(self, packet: packets.Packet) -> None:
         news, self.used = values.unpack(packet.text), time.monotonic()
         if "step" in news:
+            self.step = news["step"]
             self._on_step(news["step"])
         elif "ready" in news:
             self.ready.set_result(news["ready"])
@@ -213,6 +215,8 @@ class ForkTemplate:
         if not server.ready.done():
             self._listeners.append(listener := on_step or (lambda step: None))
             try:
+                if server.step:
+                    listener(server.step)
                 await asyncio.wait([server.ready])
             finally:
                 self._listeners.remove(listener)

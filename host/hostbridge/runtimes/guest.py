@@ -24,7 +24,7 @@ _show_once = functools.cache(show_step)  # all the children of a map wait for th
 class GuestRuntime:
     def __init__(self, sandboxes: Sandboxes, cell_timeout_s: float) -> None:
         self.alive = True
-        self.holds_anything = False
+        self.holds_anything = self.awaits_a_build = False
         self._sandboxes = sandboxes
         self._cell_timeout_s = cell_timeout_s
         self._guest: Guest | None = None
@@ -34,7 +34,8 @@ class GuestRuntime:
 
     async def start(self, port: Port, spec: RuntimeSpec) -> None:
         backend = self._sandboxes.backends.choose(native=False)
-        await backend.prepare(_show_once)
+        await backend.prepare(self._on_build_step)
+        self.awaits_a_build = False
         image = self._sandboxes.images.find(spec.image) if spec.image else None
         self._guest, self._port = await backend.acquire(GuestSpec(image=image, cell_s=self._cell_timeout_s)), port
         image_bytes = min(int(self._sandboxes.config.max_result_mb * MB) // 2, _IMAGE_BYTES)
@@ -66,6 +67,10 @@ class GuestRuntime:
         self.alive = False
         if self._guest:
             await self._guest.close()
+
+    def _on_build_step(self, step: str) -> None:
+        self.awaits_a_build = True
+        _show_once(step)
 
     async def _run(self, request: dict[str, object], outputs: Collector | None = None) -> Cell:
         assert self._guest and self._port

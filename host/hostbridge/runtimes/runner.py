@@ -24,6 +24,7 @@ from .runtime import Runtime, RuntimeLostError, RuntimeSpec
 _AFTER_FINISH_S = 5.0  # for `finally` blocks; a cell that has caught its own end may never stop
 _UNWIND_S = 1.0
 _DEFINE_S = 120.0
+_LOOK_S = 0.05
 
 
 class CellRunner:
@@ -66,6 +67,10 @@ class CellRunner:
         return bool(started and self._runtime and self._runtime.alive)
 
     @property
+    def is_starting(self) -> bool:
+        return bool(self._starting and not self._starting.done())
+
+    @property
     def wanted(self) -> bool:
         """Whether a cell or an operation is waiting for the runtime."""
         return self._waiting > 0
@@ -90,6 +95,15 @@ class CellRunner:
         except BaseException:
             await self.close()
             raise
+
+    async def ready_unless_building(self) -> None:
+        """For one who has no cell to run, and so should not wait half a minute for the guest to be built."""
+        while not self.start():
+            if getattr(self._runtime, "awaits_a_build", False):
+                return
+            assert self._starting is not None
+            await asyncio.wait([self._starting], timeout=_LOOK_S)
+        await self.ready()
 
     async def execute(self, code: str, timeout_s: float | None = None, call_id: str | None = None) -> Cell:
         """Cancelling this leaves the cell running. `interrupt`, `close` or the next use of the runtime ends it."""
