@@ -320,3 +320,20 @@ async def test_a_stop_gives_a_trial_no_further_steps(guest, open_session, tmp_pa
     (row,) = (await session.evaluate(SUMS[:1], max_turns=4)).rows
     assert "no answer in 4 model calls" in row["error"]
     assert len(model.prompts) == 5  # with the one that was cut off
+
+
+async def test_kept_trials_are_not_used_under_another_prompt_or_other_limits(guest, open_session, tmp_path):
+    (tmp_path / "own").mkdir()
+    (tmp_path / "own/task.j2").write_text("Do it.")
+    model, paid = ScriptedModel([Code("print(0)")]), []
+    for agents in (
+        {},
+        {"max_live": 3},
+        {"prompt": "short"},
+        {"max_output_chars": 500},
+        {"templates": tmp_path / "own"},
+    ):
+        session = await open_session(model=model, agents=GUEST | agents, cwd=tmp_path, kernel=False)
+        await session.evaluate(SUMS[:1], max_turns=1)
+        paid.append(len(model.prompts))
+    assert paid == [1, 1, 2, 3, 4]

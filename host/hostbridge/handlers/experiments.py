@@ -35,6 +35,7 @@ from .agents import Agents
 from .batches import KeptWork
 from .children import Text, see_through
 
+_NO_CONDITIONS = {"max_live", "max_model_calls_in_flight", "imports", "templates"}  # of `[agents]`; no trial can tell
 _CELLS_SHOWN = 20
 _MOST_SHOWN_CHARS = 3_000_000  # of the transcripts in one report, which a notebook saves
 
@@ -119,10 +120,14 @@ class Experiments(Family):
         handles = [handle for case in cases for handle in (case.context_handle, *case.files.values())]
         with self._admission.contexts.offered(handles) as offer, contextlib.ExitStack() as exits:
             specs = {name: await self._specs(name, one, cases, offer, ctx) for name, one in variants.items()}
+            conditions = [
+                self._admission.config.agents.model_dump(mode="json", exclude=_NO_CONDITIONS),
+                self._prompts.hashes,
+            ]
             requests, parts = list[Any](), list[Batch]()
             for name, one in variants.items():
                 budget = None if shares_budget else one.kwargs.model_dump(include={"budget"})
-                request = [repeats, budget, self._admission.config.agents.max_turns, self._sameness(specs[name])]
+                request = [repeats, budget, conditions, self._sameness(specs[name])]
                 parts.append(await self._kept.open(ctx, ["experiment", requests.count(request), request], fresh))
                 exits.callback(self._kept.batches.end, parts[-1].id, complete=False)  # until it is scored
                 requests.append(request)
