@@ -306,19 +306,22 @@ async def test_an_edit_to_one_variant_keeps_the_trials_of_the_others(guest, open
     assert len({*first, *second}) == len(model.prompts) == 8
 
 
-async def test_a_stop_gives_a_trial_no_further_steps(guest, open_session, tmp_path):
+@pytest.mark.parametrize(
+    ("limit", "words"), [({"max_turns": 4}, "in 4 model calls"), ({"budget": {"calls": 4}}, "budget")]
+)
+async def test_a_stop_gives_a_trial_no_further_steps(guest, open_session, tmp_path, limit, words):
     async def script(prompt):
         if len(model.prompts) == 3:
             await asyncio.Future()
         return Code(f"print({len(model.prompts)})")
 
     session = await open_session(model=(model := ScriptedModel(script)), agents=GUEST, cwd=tmp_path, kernel=False)
-    running = asyncio.create_task(session.evaluate(SUMS[:1], max_turns=4))
+    running = asyncio.create_task(session.evaluate(SUMS[:1], {"a": limit}))
     await until(lambda: len(model.prompts) == 3)
     running.cancel()
     await asyncio.wait([running])
-    (row,) = (await session.evaluate(SUMS[:1], max_turns=4)).rows
-    assert "no answer in 4 model calls" in row["error"]
+    (row,) = (await session.evaluate(SUMS[:1], {"a": limit})).rows
+    assert words in row["error"]
     assert len(model.prompts) == 5  # with the one that was cut off
 
 

@@ -14,7 +14,7 @@ from hostbridge_protocol.contexts import marker
 from hostbridge_protocol.errors import HostError
 
 from ..agents.admission import Admission, ChildOptions, ContextOptions
-from ..agents.agent import Agent, Fields
+from ..agents.agent import DEAD_ENDS, Agent, Fields
 from ..agents.family import Family
 from ..agents.keeping import Keeper
 from ..agents.prompting import Prompts
@@ -145,7 +145,7 @@ class Experiments(Family):
                 ctx.emit("step", message=f"{kept}. Pass fresh=True to start anew.")
             purse = os.urandom(6).hex() if shares_budget else None
             left = ((at, specs[name][case]) for at, (_, case, name) in enumerate(places) if at not in ended)
-            missing = {at: _with_purse(spec, purse) for at, spec in left}
+            missing = {at: _with_purse(spec, purse, earlier.get(at)) for at, spec in left}
             names = [_name(place, cases, repeats) for place in places]
             children = await self._maps.children_of(batch, self.caller(ctx), missing, self._free(names, ctx))
             self._inherit(children, earlier)
@@ -330,11 +330,18 @@ def _name(place: Place, cases: Sequence[Case], repeats: int) -> str:
     return f"{variant[:60]}/{cases[case].name}" + f"/{repeat}" * (repeats > 1)
 
 
-def _with_purse(spec: AgentSpec, shared: str | None) -> AgentSpec:
+def _with_purse(spec: AgentSpec, shared: str | None, earlier: Trial | None) -> AgentSpec:
+    """A trial that goes on has what is left of its own budget. A call that was cut off is not held against it."""
     if spec.budget is None:
         return spec
-    budget = spec.budget.model_copy(update={"id": shared or os.urandom(6).hex(), "of_a_map": bool(shared) or None})
-    return spec.model_copy(update={"budget": budget})
+    changes: dict[str, Any] = {"id": shared or os.urandom(6).hex(), "of_a_map": bool(shared) or None}
+    if earlier and not shared and not (earlier.error and earlier.error.code in DEAD_ENDS):
+        used = earlier.usage
+        calls = used.calls - bool(used.unconfirmed_tokens)
+        for key, spent in ("calls", calls), ("tokens", used.input_tokens + used.output_tokens), ("usd", used.usd):
+            if (limit := getattr(spec.budget, key)) is not None:
+                changes[key] = max(0, limit - spent)
+    return spec.model_copy(update={"budget": spec.budget.model_copy(update=changes)})
 
 
 def _verdicts(batch: Batch, size: int) -> dict[str, Any]:
