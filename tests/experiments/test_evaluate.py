@@ -340,3 +340,22 @@ async def test_kept_trials_are_not_used_under_another_prompt_or_other_limits(gue
         await session.evaluate(SUMS[:1], max_turns=1)
         paid.append(len(model.prompts))
     assert paid == [1, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("call", ["ask_for_it()", "await rlm.llm('Rate?')", "await rlm.ask('Rate?')"])
+async def test_a_trial_that_fails_of_an_outage_below_it_is_run_again(opened, call):
+    def script(prompt):
+        if not prompt.messages[0].text.startswith("Rate?"):
+            return Code(f"{call}; finish(1)")
+        if is_down:
+            raise ModelError("The provider is down.")
+        return "High."
+
+    async def ask_for_it():
+        return await session.llm("Rate?")
+
+    session, outcomes = await opened(ScriptedModel(script)), []
+    for is_down in (True, False):  # noqa: B007
+        report = await session.evaluate([{"prompt": "Go.", "expected": 1}], max_turns=1, tools=[ask_for_it])
+        outcomes.append((report.is_complete, report.rows[0]["score"]))
+    assert outcomes == [(False, 0), (True, 1)]

@@ -22,7 +22,7 @@ from ..agents.tree import MAX_WAITING, Tree
 from ..broker.context import Context
 from ..broker.handler import handler
 from ..records.agents import AgentSpec
-from ..records.events import AgentChanged, Events
+from ..records.events import AgentChanged, Events, PromptFailed
 from ..records.rows import cause_of
 from ..store import trials
 from ..store.batches import Batch, Interleaved
@@ -100,6 +100,7 @@ class Experiments(Family):
         self._record = record
         self._unforgotten: dict[str, tuple[Interleaved, int]] = {}  # that this host has run, with their sizes
         self._is_timing = False
+        self._excused: set[str] = set()
         self._at_work: dict[str, float] = {}  # since when
 
     @handler("experiment.run", timeout_s=None, audience="person")
@@ -135,6 +136,7 @@ class Experiments(Family):
             if not self._is_timing:
                 self._is_timing = True
                 self._events.listen(AgentChanged, self._time)
+                self._events.listen(PromptFailed, lambda event: self._excuse(event.payer_id, event.error.code))
             self._unforgotten[batch.id] = batch, len(places)
 
             before = await self._find(list(batch.agents.values()))
@@ -263,14 +265,22 @@ class Experiments(Family):
     def _time(self, event: AgentChanged) -> None:
         """Its wait for a slot is no part of a trial's time."""
         row = event.agent
+        if row.error and not (row.spec and row.spec.trial):
+            self._excuse(row.id, row.error.code)
         if row.spec and row.spec.trial:
             if row.status == "running":
                 self._at_work.setdefault(row.id, time.monotonic())
             elif (since := self._at_work.pop(row.id, None)) is not None:
                 effort = self.agents[row.id].load(Effort)
                 effort.seconds += time.monotonic() - since
-                effort.own = self.agents[row.id].has_failed_by_itself
+                effort.own = self.agents[row.id].has_failed_by_itself and row.id not in self._excused
+                self._excused.discard(row.id)
                 self.agents[row.id].save(effort)
+
+    def _excuse(self, agent_id: str, code: str) -> None:
+        """A trial for whose plain call, tool or child the provider has failed cannot be said to fail by itself."""
+        if code == "model_error" and (agent := self.agents.get(agent_id)):
+            self._excused.update(one.id for one in agent.upwards() if one.id in self._at_work)
 
     async def _outcomes(self, ids: list[str], ctx: Context) -> list[dict[str, Any]]:
         def read(history: History) -> list[tuple[Trial, Any, bool]]:

@@ -110,7 +110,7 @@ class Models(Family):
                     )
                 except HostError as error:
                     replies[at], failure = envelopes.failure(error), error
-                    self._events.publish(PromptFailed(agent.id, at, prompts[at], error))
+                    self._events.publish(PromptFailed(agent.id, at, prompts[at], error, account.agent_id))
                 else:
                     replies[at] = envelopes.success(answer)
                     if batch:

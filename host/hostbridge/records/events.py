@@ -134,6 +134,7 @@ class PromptFailed(NamedTuple):
     position: int
     prompt: str
     error: HostError
+    payer_id: str  # that agent, unless a tool has asked for another
 
 
 class Stalled(NamedTuple):
