@@ -15,7 +15,11 @@ await rlm.evaluate(cases, {"plain": {}, "careful": {"instructions": "Check twice
 def script(asked):
     if "twice" in asked.system:
         return Say(code="print(context)\nfinish(sum(context))")
-    return Refuse(400, "<b>No.</b>") if "[7, 7]" in asked.task else Say(code="finish(context[0] * context[1])")
+    return (
+        Refuse(400, "<b>No.</b> content_filter")
+        if "[7, 7]" in asked.task
+        else Say(code="finish(context[0] * context[1])")
+    )
 
 
 @lab.each_theme

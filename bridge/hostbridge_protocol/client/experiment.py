@@ -134,6 +134,8 @@ class Experiment:
         return place | case | outcome | spent | {"child": child, "session": facts["session"], "notes": {}}
 
     async def _report(self, design: Design, batch: str | None, kept: Mapping[str, Any]) -> Report:
+        mistakes: list[int] = []
+
         async def scored(at: int) -> Row:
             row = dict(self._trials[at])
             case = design.cases[row["case"]]
@@ -144,7 +146,10 @@ class Experiment:
             began = time.monotonic()
             try:
                 verdict = await design.scorer.verdict(row["answer"], case, child=row["child"], seconds=row["seconds"])
+            except HostError as error:  # of a judge, as when the budget is spent
+                return row | {"error": f"it could not be scored: {error}"}
             except Exception as error:
+                mistakes.append(at)
                 return row | {"error": f"the score function failed: {describe(error)}"}
             if batch and (design.scorer.is_async or time.monotonic() - began > _WORTH_KEEPING_S):
                 await self._keep(batch, at, design.scorer.identity(case, row["child"].rlm_child_id), verdict)
@@ -162,8 +167,9 @@ class Experiment:
         order = {name: at for at, name in enumerate(design.variants)}
         rows.sort(key=lambda row: (order[row["variant"]], row["case"], row["repeat"]))
         unscored = sum(bool(row["error"]) for row in rows) - sum(bool(row["error"]) for row in self._trials)
-        how = "The answers are kept: mend it, then run this again or call `await report.rescore(score)`."
-        notes = [f"The score function failed on {count(unscored, 'answer')}, which count as failures. {how}"]
+        how = "mend the score function, then run this again or call `await report.rescore(score)`"
+        how = f"The answers are kept: {how if mistakes else 'run this again to score them'}."
+        notes = [f"{count(unscored, 'answer')} could not be scored, which counts as failing. {how}"]
         report = Report(design, rows, self._notes + notes * bool(unscored), not (unscored or self._stopped), rescore)
         await report._fetch_transcripts(lambda ids: self._request("experiment.transcripts", {"targets": ids}))
         return report

@@ -156,6 +156,7 @@ class Report:
             "cases": len(self.cases),
             "repeats": self._design.repeats,
             "is_a_share": self._scale != "any",
+            "is_complete": self.is_complete,
             "summary": self.summary,
             "differences": self.differences,
             "notes": self.notes,

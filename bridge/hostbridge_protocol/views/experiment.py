@@ -24,7 +24,9 @@ def html(shown: Shown) -> Html:
         [block(note, "timeout") for note in shown["notes"]],
         _table(*_scores(shown), dict.fromkeys(shown["summary"], "running")),
         bool(shown["differences"])
-        and _table(*_differences(shown), {name: _verdict(one)[1] for name, one in shown["differences"].items()}, 0),
+        and _table(
+            *_differences(shown), {name: _verdict(one, shown)[1] for name, one in shown["differences"].items()}, 0
+        ),
         tag("div", _LEGEND, style=QUIET),
         [block(line, "failed") for line in _failures(shown)],
         [
@@ -76,12 +78,14 @@ def _differences(shown: Shown) -> tuple[list[list[str]], dict[str, Any], Span]:
     rows = [["Paired", "Difference", "Interval", "Cases won/lost/tied", ""]]
     for name, one in shown["differences"].items():
         tally = f"{one['wins']:,}/{one['losses']:,}/{one['ties']:,}"
-        rows.append([f"{name} vs {one['against']}", *_estimate(one, shown, "+"), tally, _verdict(one)[0]])
+        rows.append([f"{name} vs {one['against']}", *_estimate(one, shown, "+"), tally, _verdict(one, shown)[0]])
     reach = max(map(abs, _span(shown["differences"].values())))
     return rows, shown["differences"], (-reach, reach)
 
 
-def _verdict(difference: dict[str, Any]) -> tuple[str, str]:
+def _verdict(difference: dict[str, Any], shown: Shown) -> tuple[str, str]:
+    if not shown["is_complete"]:
+        return "incomplete", "unclear"
     if difference["low"] > 0:
         return "better", "completed"
     return ("worse", "failed") if difference["high"] < 0 else ("no clear difference", "unclear")
