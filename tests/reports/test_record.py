@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import platform
 
 import pytest
 
@@ -34,6 +35,7 @@ async def test_an_agents_record_has_its_system_prompt_its_options_and_the_templa
     assert own["system_prompt"].startswith("Version one.")
     assert own["templates"]["system.j2"] == hashlib.sha256(first).hexdigest()
     assert "task.j2" in own["templates"]
+    assert own["versions"]["python"] == platform.python_version()
     assert own["task"]["instructions"] == "Be brief."
     assert [call["prompt"]["temperature"] for call in own["model_calls"]] == [0.5, 0.5, 1]
     assert [one["options"]["temperature"] for one in own["earlier"]] == [0.5]

@@ -95,6 +95,7 @@ class Record:
         if sources := history.sources(agent.id):
             system = history.system_prompt(agent.id)
             data |= {"system_prompt": system and system[0], "templates": sources[-1]["templates"]}
+            data["versions"] = sources[-1].get("versions")
             data |= {"earlier": sources[:-1]} if sources[:-1] else {}
         if failed := [one._asdict() for one in history.failed_prompts(agent.id)]:
             data["failed_prompts"] = failed

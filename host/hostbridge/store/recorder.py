@@ -1,6 +1,8 @@
 """Turns a session's events into rows."""
 
+import functools
 import json
+import platform
 import time
 from collections.abc import Callable
 from typing import Any
@@ -78,7 +80,8 @@ class Recorder:
 
     def _briefed(self, event: events.Briefed) -> None:
         options = event.spec.model_dump(exclude=NO_OPTIONS, exclude_none=True)
-        body = Long(json.dumps({"options": options, "templates": event.templates}))  # the same for most agents
+        sources = {"options": options, "templates": event.templates, "versions": _versions()}
+        body = Long(json.dumps(sources))  # the same for most agents
         self._write("INSERT INTO sources VALUES (?, ?, ?)", [event.agent_id, time.time(), body])
 
     def _prompt_failed(self, event: events.PromptFailed) -> None:
@@ -144,3 +147,10 @@ class Recorder:
             self._store.write(statement)
         self._opening = None
         self._store.write((sql, parameters))
+
+
+@functools.cache
+def _versions() -> dict[str, str]:
+    from importlib.metadata import version
+
+    return {"hostbridge": version("hostbridge"), "python": platform.python_version()}
