@@ -146,3 +146,17 @@ def test_without_the_extra_the_error_names_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "opentelemetry.sdk.trace", None)
     with pytest.raises(ConfigError, match=r"hostbridge\[otel\]"):
         Session(**OTLP)
+
+
+async def test_what_a_cells_tool_asks_of_the_host_lies_below_the_agent_that_called_it(collector):
+    model = ScriptedModel(lambda prompt: Code("finish(rate())") if prompt.with_tool else "High.")
+    async with Session(model=model, agents={"runtime": "sandbox"}, **OTLP) as session:
+        await value(
+            session, "async def rate(): return await rlm.llm('Rate?')\nawait rlm.map('Go.', [0, 1], tools=[rate])"
+        )
+    paths = [span.path for span in received(collector)]
+    below = ("execute_tool python", "execute_tool rlm.llm", "chat model")
+    assert sorted(path[-4:] for path in paths if "execute_tool rlm.llm" in path[:-1]) == [
+        (f"invoke_agent item-{n}", *below) for n in range(2)
+    ]
+    assert [path for path in paths if "tools." in path[-1]] == []

@@ -272,7 +272,10 @@ class Broker:
         try:
             if entry.approval:
                 await self._approve(entry, payload, context)
-            self.events.publish(CallDispatching(self.caller.agent_id, self.caller.run_id, call.receipt, call.writes))
+            caller = self.caller
+            self.events.publish(
+                CallDispatching(caller.agent_id, caller.run_id, call.receipt, call.writes, context.payer)
+            )
             if call.writes and self._commit:
                 await self._commit()
             if entry.timeout_s is not None:

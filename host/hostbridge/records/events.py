@@ -160,6 +160,7 @@ class CallDispatching(NamedTuple):
     run_id: str | None
     receipt: Receipt
     writes: bool
+    payer_id: str | None = None  # the agent whose call of a tool makes it
 
 
 class CallSettled(NamedTuple):

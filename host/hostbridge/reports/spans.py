@@ -25,6 +25,7 @@ from ..util.threads import in_thread
 Attributes = dict[str, Any]
 
 _NAME_CHARS = 200
+_CARRY_TOOLS = ("tools.serve", "tools.done")  # the call of the tool has the span
 # Where the conventions have another name for a provider than a model's prefix.
 _PROVIDERS = {
     "azure": "azure.ai.openai",
@@ -122,20 +123,23 @@ class Spans:
         _end(self._model_calls.pop(event.id, INVALID_SPAN), event.error and event.error.code, attributes)
 
     def _dispatching(self, event: events.CallDispatching) -> None:
-        self._requests[id(event.receipt)] = span = self._of_request(event)
+        if event.receipt.capability in _CARRY_TOOLS:
+            return
+        for_whom = event.payer_id if event.payer_id in self._agents else event.agent_id
+        self._requests[id(event.receipt)] = span = self._of_request(event, for_whom)
         # This is the handler's own task, so neither needs undoing. Spans that the handler makes go below this one.
-        _request.set((event.agent_id, span))
+        _request.set((for_whom, span))
         context.attach(trace.set_span_in_context(span))
 
     def _settled(self, event: events.CallSettled) -> None:
-        receipt = event.receipt
-        span = self._requests.pop(id(receipt), None) or self._of_request(event)
-        _end(span, receipt.code, {"hostbridge.outcome": receipt.outcome})
+        if (receipt := event.receipt).capability not in _CARRY_TOOLS:
+            span = self._requests.pop(id(receipt), None) or self._of_request(event, event.agent_id)
+            _end(span, receipt.code, {"hostbridge.outcome": receipt.outcome})
 
-    def _of_request(self, event: events.CallDispatching | events.CallSettled) -> Span:
+    def _of_request(self, event: events.CallDispatching | events.CallSettled, for_whom: str | None) -> Span:
         name, call_id = _label(event.receipt.capability), event.receipt.call_id[:_NAME_CHARS]
         attributes = {"gen_ai.tool.name": name, "gen_ai.tool.call.id": call_id, "hostbridge.run.id": event.run_id}
-        return self._start("execute_tool", name, event.agent_id, self._within(event.agent_id), attributes)
+        return self._start("execute_tool", name, event.agent_id, self._within(for_whom), attributes)
 
     def _of_agent(self, agent_id: str | None) -> Span | None:
         return self._agents[agent_id][0] if agent_id in self._agents else None
