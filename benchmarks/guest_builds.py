@@ -16,6 +16,7 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import wasmtime
@@ -31,26 +32,37 @@ from hostbridge_protocol import packets, values
 
 TRAINING = ("everyday/*.py", "training/*.py")
 REGRESSION = """
-import io, random, sys, unittest
+import random, sys, sysconfig, unittest
+sysconfig.get_config_vars()["CONFIG_ARGS"] = ""  # test.support cannot split the guest's
 sys.path.insert(0, "/library")
-random.seed(0)
 import test.support
 test.support.use_resources, test.support.verbose = {{}}, 0
-result = {{}}
+log = open("/library/log", "a", buffering=1, errors="replace")
+
+def unseen(suite):
+    for test in suite:
+        if isinstance(test, unittest.TestSuite):
+            yield from unseen(test)
+        elif test.id() not in {seen!r}:
+            yield test
 
 class Outcomes(unittest.TestResult):
     def startTest(self, test):
-        result[test.id()] = "passed"
+        random.seed(0)
+        self.outcome = "passed"
+        log.write(f"crashed {{test.id()}}\\n")
+    def stopTest(self, test):
+        log.write(f"{{self.outcome}} {{test.id()}}\\n")
     def addError(self, test, error):
-        result[test.id()] = error[0].__name__
+        self.outcome = error[0].__name__
     def addSubTest(self, test, part, error):
         if error:
             self.addError(test, error)
     def addSkip(self, test, reason):
-        result[test.id()] = "skipped"
+        self.outcome = "skipped"
     addFailure = addError
 
-unittest.defaultTestLoader.loadTestsFromName("test.{}").run(Outcomes())
+unittest.TestSuite(unseen(unittest.defaultTestLoader.loadTestsFromName("test.{name}"))).run(Outcomes())
 """
 
 
@@ -152,22 +164,37 @@ def passes(builds):
             print(f"{files}, {name}: {sum(times[at] for times in least) * 1000:.1f} ms, {gain:.2f}x the one before")
 
 
+def program_outcomes(machine, code):
+    report, printed, _ = run(machine, code)
+    return {("error" if "error" in report else "passed", repr(report), printed)}
+
+
+def test_outcomes(machine, name, library):
+    """A test that crashes the guest has that outcome, and a new guest goes on with the rest."""
+    outcomes, log = {}, library / "log"
+    while True:
+        log.write_text("")
+        report = run(machine, REGRESSION.format(name=name, seen={"", *outcomes}), {"/library": str(library)}).report
+        found = {test: outcome for outcome, test in (line.split(" ", 1) for line in log.read_text().splitlines())}
+        outcomes |= found
+        if "error" not in report or not found:
+            return {(outcome, test) for test, outcome in outcomes.items()} or {("did not load", name)}
+
+
 def same(builds, *tests):
-    machines, folders, programs = (builds.plain(), builds.rewritten()), {}, load_programs()
+    machines, totals, differing = (builds.plain(), builds.rewritten()), collections.Counter(), 0
+    cases = {name: partial(program_outcomes, code=code) for name, code in load_programs().items()}
     if tests:
-        folders = {"/library": tempfile.mkdtemp(dir=builds.work)}
-        shutil.copytree(Path(tests[0]).parent, Path(folders["/library"], "test"))
-        programs = {Path(test).stem: REGRESSION.format(Path(test).stem) for test in tests}
-    differing = []
-    for name, code in programs.items():
-        plain, rewritten = (run(machine, code, folders) for machine in machines)
-        if plain.report != rewritten.report or (plain.printed != rewritten.printed and not tests):
-            differing.append(name)
-        if tests:
-            one, other = (each.report.get("result") or {name: str(each.report)[:200]} for each in (plain, rewritten))
-            print(name, dict(collections.Counter(other.values())), *sorted(one.items() ^ other.items()), flush=True)
-    print(f"{len(programs) - len(differing)} of {len(programs)} are the same", *differing)
-    sys.exit(bool(differing))
+        library = Path(tempfile.mkdtemp(dir=builds.work))
+        shutil.copytree(Path(tests[0]).parent, library / "test")
+        cases = {Path(test).stem: partial(test_outcomes, name=Path(test).stem, library=library) for test in tests}
+    for name, outcomes in cases.items():
+        plain, rewritten = map(outcomes, machines)
+        totals += (alike := collections.Counter(outcome for outcome, *_ in plain & rewritten))
+        differing += len(plain - rewritten) or len(rewritten - plain)
+        print(name, dict(alike), *sorted(plain - rewritten), *sorted(rewritten - plain), flush=True)
+    print(f"alike in both: {dict(totals)}; different: {differing}")
+    sys.exit(differing > 0)
 
 
 if __name__ == "__main__":
