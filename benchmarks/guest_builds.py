@@ -182,6 +182,7 @@ def test_outcomes(machine, name, library):
 
 
 def same(builds, *tests):
+    (builds.work / "app" / "census").write_bytes(b"")  # a plain guest has no immortal objects, and some tests can tell
     machines, totals, differing = (builds.plain(), builds.rewritten()), collections.Counter(), 0
     cases = {name: partial(program_outcomes, code=code) for name, code in load_programs().items()}
     if tests:
