@@ -14,6 +14,7 @@ from hostbridge_protocol.errors import HostError
 
 _MESSAGES_PER_TURN = 256
 _QUEUED_OUTPUTS = 16
+_READABLE = int(zmq.POLLIN)
 _MARK_EVERY_BYTES = 1 << 20
 _MESSAGE_OVERHEAD = 1024  # its header, its signature, and ZeroMQ's record of each frame
 
@@ -53,6 +54,7 @@ class Channel:
             f"ipc://{ip}-{port}" if info["transport"] == "ipc" else f"tcp://{ip.replace('*', '0.0.0.0')}:{port}"
         )
         self._send = partial(zmq.backend.Socket.send, sock)  # past pyzmq's Python wrapper
+        self._events: Callable[[], Any] = partial(sock.get, zmq.EVENTS)
         self._fd = sock.fileno()
         self._loop.add_reader(self._fd, self.drain)
         self._drain_soon()
@@ -90,6 +92,8 @@ class Channel:
     def _receive(self) -> None:
         """Runs after every send: the descriptor is edge-triggered, and a send can consume the edge."""
         self._draining_soon = False
+        if self._fd < 0 or not self._events() & _READABLE:  # as after most sends; `recv` takes longer to say so
+            return
         for _ in range(_MESSAGES_PER_TURN):
             if self._fd < 0:
                 return

@@ -76,7 +76,7 @@ class Database:
         try:
             self._wait(False)
             with _transaction(connection):
-                for sql, parameters in _merged(statements):
+                for sql, parameters in _merged(statements) if len(statements) >= _MERGED_ROWS else statements:
                     connection.execute(sql, parameters)
         except (sqlite3.Error, UnicodeEncodeError, OverflowError):
             return False
@@ -151,11 +151,10 @@ def _set_journal(connection: sqlite3.Connection, mode: str) -> None:
             time.sleep(0.02)
 
 
-@contextlib.contextmanager
-def _transaction(connection: sqlite3.Connection) -> Iterator[None]:
+def _transaction(connection: sqlite3.Connection) -> sqlite3.Connection:
+    """For a `with`, which commits it or rolls it back."""
     connection.execute("BEGIN IMMEDIATE")
-    with connection:
-        yield
+    return connection
 
 
 def _merged(statements: Iterable[Statement]) -> Iterator[Statement]:

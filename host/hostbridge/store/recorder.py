@@ -7,8 +7,6 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from hostbridge_protocol.runs import Receipt
-
 from ..records import events
 from ..records.rows import NO_OPTIONS
 from ..util.secrets import redact
@@ -54,12 +52,13 @@ class Recorder:
 
     def _dispatching(self, event: events.CallDispatching) -> None:
         if event.writes:  # what a crash from here on would leave true
-            receipt = Receipt(**{**vars(event.receipt), "outcome": "ambiguous", "dispatched": True})
-            self._settled(events.CallSettled(event.agent_id, event.run_id, receipt))
+            self._receipt(event, vars(event.receipt) | {"outcome": "ambiguous", "dispatched": True})
 
     def _settled(self, event: events.CallSettled) -> None:
-        where = self._session_id, event.agent_id, event.run_id, time.time()
-        self._write(_RECEIPT, (*where, *vars(event.receipt).values()))
+        self._receipt(event, vars(event.receipt))
+
+    def _receipt(self, event: events.CallDispatching | events.CallSettled, fields: dict[str, Any]) -> None:
+        self._write(_RECEIPT, (self._session_id, event.agent_id, event.run_id, time.time(), *fields.values()))
 
     def _agent(self, event: events.AgentChanged) -> None:
         agent = event.agent
