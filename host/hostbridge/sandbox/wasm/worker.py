@@ -6,6 +6,7 @@ import select
 import socket
 import sys
 import threading
+import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -26,6 +27,9 @@ _MAX_WAIT_S = 86_400.0
 _UNTOUCHED = (2**31 - 1, 0)  # a read leaves so late an access time alone, and any write moves the other
 _PIECE_BYTES = 1 << 19
 _MAX_UNREAD_BYTES = 512 << 20
+# The system often wakes the host on this core, where it would wait until the next guest is made. So a worker that
+# is not in demand steps aside first.
+_IDLE_S, _ASIDE_S = 0.005, 0.0003
 
 
 def preload(args: list[str], report: Callable[[str], None]) -> tuple[dict[str, Any], ChildMain]:
@@ -72,9 +76,10 @@ class Worker:
         guest.warm("/workspace" if "/workspace" in self._folders else "/tmp")
         if self._setup["rehearses"] and not (self._image or guest.restored or self._has_packet(0)):
             guest.execute(packets.REHEARSAL)
-        fresh, unread = True, 0
+        fresh, unread, ready = True, 0, time.monotonic()
         while True:
             packet = read_packet(self._channel)
+            was_idle = time.monotonic() - ready > _IDLE_S
             _, kind, after, _ = packets.HEADER.unpack_from(packet)
             if kind == packets.SNAPSHOT:
                 self._send_memory(guest)
@@ -101,6 +106,8 @@ class Worker:
             unread = sum(map(len, self._early))
         self._wipe()
         self._channel.sendall(returned)
+        if was_idle:
+            time.sleep(_ASIDE_S)
         self.quota.allow_cpu(float("inf"))
         self._early.clear()
         guest.close()
