@@ -155,8 +155,8 @@ async def test_what_a_cells_tool_asks_of_the_host_lies_below_the_agent_that_call
             session, "async def rate(): return await rlm.llm('Rate?')\nawait rlm.map('Go.', [0, 1], tools=[rate])"
         )
     paths = [span.path for span in received(collector)]
-    below = ("execute_tool python", "execute_tool rlm.llm", "chat model")
-    assert sorted(path[-4:] for path in paths if "execute_tool rlm.llm" in path[:-1]) == [
+    below = ("execute_tool python", "execute_tool rate", "execute_tool rlm.llm", "chat model")
+    assert sorted(path[-5:] for path in paths if "execute_tool rlm.llm" in path[:-1]) == [
         (f"invoke_agent item-{n}", *below) for n in range(2)
     ]
     assert [path for path in paths if "tools." in path[-1]] == []

@@ -64,6 +64,7 @@ class Spans:
         self._cells: dict[str | None, Span] = {}
         self._model_calls: dict[str, Span] = {}
         self._requests: dict[int, Span] = {}
+        self._latest: dict[str | None, Span] = {}  # each agent's last request, which is the tool's while one runs
         stream.listen(events.AgentChanged, self._agent)
         stream.listen(events.CellStarted, self._cell_started)
         stream.listen(events.CellEnded, self._cell_ended)
@@ -85,6 +86,7 @@ class Spans:
             self._agents[agent.id] = span, agent.usage
         elif agent.status not in UNFINISHED and agent.id in self._agents:
             span, before = self._agents.pop(agent.id)
+            self._latest.pop(agent.id, None)
             _end(span, agent.error and agent.error.code, _usage(agent.usage - before))
 
     def _cell_started(self, event: events.CellStarted) -> None:
@@ -125,8 +127,12 @@ class Spans:
     def _dispatching(self, event: events.CallDispatching) -> None:
         if event.receipt.capability in _CARRY_TOOLS:
             return
-        for_whom = event.payer_id if event.payer_id in self._agents else event.agent_id
+        for_whom = event.agent_id
+        if tool_call := self._latest.get(event.payer_id):
+            _request.set((for_whom := event.payer_id, tool_call))
         self._requests[id(event.receipt)] = span = self._of_request(event, for_whom)
+        if not tool_call and for_whom in self._agents:
+            self._latest[for_whom] = span
         # This is the handler's own task, so neither needs undoing. Spans that the handler makes go below this one.
         _request.set((for_whom, span))
         context.attach(trace.set_span_in_context(span))
