@@ -216,6 +216,20 @@ def test_a_server_inherits_the_proxy_and_no_key(monkeypatch):
     assert "GITHUB_TOKEN" not in entry.env
 
 
+@pytest.mark.parametrize(
+    ("entry", "command"),
+    [
+        ({"args": ["-m", "mcp.server"]}, sys.executable),
+        ({"command": "python3 -u -m mcp"}, sys.executable),
+        ({"args": ["-m", "installed_elsewhere"]}, "python"),
+        ({"args": ["server.py", "-m", "mcp"]}, "python"),
+        ({"args": ["-m", "mcp"], "env": {"PATH": "/opt/bin"}}, "python"),
+    ],
+)
+def test_a_bare_python_is_this_one_for_a_module_that_is_installed_here(entry, command):
+    assert filled(mcp.McpServerConfig(**{"command": "python", **entry}))[0].command == command
+
+
 async def test_tools_that_an_entry_withholds_cannot_be_called(open_session):
     entry = {**STDIO, "includeTools": ["open", "get-user", "chart"], "disabledTools": ["chart"]}
     session = await open_session(mcp={"mcpServers": {"few": entry}})

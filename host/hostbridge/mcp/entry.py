@@ -4,8 +4,10 @@ import itertools
 import os
 import re
 import shlex
+import site
 import sys
 from collections.abc import Iterator, Mapping
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
@@ -70,6 +72,8 @@ def filled(config: McpServerConfig) -> tuple[McpServerConfig, set[str]]:
     cwd = place(config.cwd or Path())
     if command and not args and " " in command.strip() and not (cwd / command).exists():  # a whole command line
         command, *args = shlex.split(command)
+    if command in ("python", "python3") and "PATH" not in config.env and _runs_an_installed_module(args):
+        command = sys.executable  # where `%pip install` has put it, whether or not that environment is active
     update: dict[str, Any] = {
         "env": env,
         "args": args,
@@ -105,6 +109,14 @@ def _inherited() -> dict[str, str]:
     """Beside the SDK's few. A server installed beside hostbridge is found, though that environment is not active."""
     env = {name: value for name, value in os.environ.items() if _OF_THE_MACHINE.fullmatch(name)}
     return env | {"PATH": os.pathsep.join([*os.get_exec_path(), os.path.dirname(sys.executable)])}
+
+
+def _runs_an_installed_module(args: list[str]) -> bool:
+    rest = list(itertools.dropwhile(lambda text: text.startswith("-") and text not in ("-m", "-c"), args))
+    if len(rest) < 2 or rest[0] != "-m":
+        return False
+    spec = PathFinder.find_spec(rest[1].partition(".")[0], site.getsitepackages())
+    return bool(spec and spec.origin)
 
 
 def _as_variable(name: str) -> str:
