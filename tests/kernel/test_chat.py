@@ -92,6 +92,17 @@ async def test_the_next_day_brings_back_history_and_variables_even_if_the_old_se
     assert later.usage.calls == 1
 
 
+async def test_a_resume_with_no_model_names_the_line_that_sets_the_one_it_had(open_session, server, tmp_path):
+    server.script = lambda asked: Say(code="kept = 41; finish()")
+    async with Session(model="openai-chat:scripted", cwd=tmp_path) as first:
+        await value(first, "%%chat\nKeep it.")
+    later = await open_session(cwd=tmp_path)
+    line = re.search("`(%model.*?)`", (await later.execute("%chat resume")).error.message)[1]
+    assert line == "%model openai-chat:scripted"
+    assert await value(later, f"{line}\n%chat resume\n%chat get kept\nkept") == 41
+    assert later.usage.calls == 0
+
+
 async def test_a_first_message_points_to_the_conversation_that_it_may_be_meant_for(open_session):
     async with Session(model=chatty()) as first:
         await chat(first, "", "Say: Yesterday.")

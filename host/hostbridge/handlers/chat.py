@@ -169,6 +169,12 @@ class Chat(Family):
     async def _adopt(self, earlier: Earlier, name: str, ctx: Context) -> Agent:
         """Under this session's settings, and with its own model and runtime where those allow them."""
         admission, was = self._admission, earlier.spec
+        if not admission.catalog.default and was.model not in admission.catalog.names:
+            line = f"%model {was.model}" + " --base-url URL" * (":" not in was.model)
+            how = f"Run `{line}`, which it had, or choose another; then `%chat resume` again. Neither calls the model"
+            raise HostError(
+                f"a conversation needs a model, and none is set. {how}. {admission.catalog.hint}".strip(), "no_model"
+            )
         model = was.model if was.model in admission.catalog.names else None
         runtime = was.runtime if was.runtime == "sandbox" else None
         spec = await admission.admit(was.prompt, ChildOptions(model=model, runtime=runtime), self.caller(ctx), ctx)
