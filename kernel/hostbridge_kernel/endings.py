@@ -11,6 +11,7 @@ from hostbridge_protocol.errors import HostError, describe
 from hostbridge_protocol.text import plain
 
 from .cells import Cells, RunningCell
+from .questions import Questions
 from .transport import KernelTransport
 
 HANDLED = (HostError, TypeError, asyncio.CancelledError, KeyboardInterrupt)
@@ -21,7 +22,8 @@ _STOPPED = "Stopped."
 
 
 class Endings:
-    def __init__(self, cells: Cells, transport: KernelTransport, client: Client) -> None:
+    def __init__(self, cells: Cells, transport: KernelTransport, client: Client, questions: Questions) -> None:
+        self._questions = questions
         self._cells = cells
         self._transport = transport
         self._client = client
@@ -44,8 +46,10 @@ class Endings:
         modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(tb)]
         is_ours = modules[-1].startswith("hostbridge_")
         in_a_magic = any(module.startswith("hostbridge_kernel") for module in modules)
-        if stopped and (kind is asyncio.CancelledError or Client.__module__ in modules):
-            said = _STOPPED + self._cut_writes(cell)
+        cut_a_request = stopped and (kind is asyncio.CancelledError or Client.__module__ in modules)
+        said = _STOPPED + self._cut_writes(cell) if cut_a_request else ""
+        self._questions.let_the_box_close()
+        if said:
             shell._showtraceback(kind, kind(said), [said])
         elif is_ours and (isinstance(error, TypeError) or (isinstance(error, HostError) and in_a_magic)):
             shell._showtraceback(kind, error, [plain(describe(error))])

@@ -50,7 +50,7 @@ class HostbridgeKernel(IPythonKernel):
         self.api.client.toolbox = KernelToolbox(self.api.client, self.transport, self)
         self.frontends = Frontends(self.session, self.iopub_socket)
         self.questions = Questions(self, self.cells, self.transport, self.frontends)
-        self.endings = Endings(self.cells, self.transport, self.api.client)
+        self.endings = Endings(self.cells, self.transport, self.api.client, self.questions)
         self.transport.on_attach = self._on_attach
         self.transport.on_question = self.questions.hear
         self.transport.on_loss = self.questions.lose_host

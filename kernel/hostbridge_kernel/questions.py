@@ -46,6 +46,7 @@ class Questions:
         self._open: dict[object, _Question] = {}
         self._lock = threading.Lock()
         self._serving = False
+        self._in_the_box: object = None  # the key of the question that is being put
         self._notice: tuple[Frontend, str, str] | None = None  # where it is, its display's id, and its text
 
     @property
@@ -87,6 +88,13 @@ class Questions:
         finally:
             self._open.pop(answers, None)
 
+    def let_the_box_close(self) -> None:
+        """A notebook writes a question down when its box closes, which should be above the error that follows."""
+        key, until = self._in_the_box, time.monotonic() + _BOX_APPEARS_S + _BOX_CLOSES_S
+        with contextlib.suppress(KeyboardInterrupt):
+            while key is not None and key is self._in_the_box and key not in self._open and time.monotonic() < until:
+                time.sleep(_POLL_S)
+
     def _add(self, key: object, question: _Question) -> None:
         with self._lock:
             self._open[key] = question
@@ -98,7 +106,9 @@ class Questions:
         while True:
             for key, question in list(self._open.items()):
                 if place := self._place(question):
+                    self._in_the_box = key
                     answer = None if place == "nobody" else self._put(key, question, place)
+                    self._in_the_box = None
                     if (place == "nobody" or answer is not None) and self._open.pop(key, None) is question:
                         question.reply(answer)
                     break

@@ -1,5 +1,6 @@
 """Questions in JupyterLab, which runs no cell while it shows a box, and forgets its boxes on a reload."""
 
+import re
 import shutil
 
 import pytest
@@ -61,7 +62,7 @@ async def test_an_approval_is_asked_again_after_a_reload(jupyterlab, tmp_path):
 async def test_approvals_at_once_get_a_box_each_and_one_that_expires_blocks_nothing(jupyterlab, tmp_path):
     three = "import asyncio\ncalls = [host.mail.send(to=name) for name in ('ada', 'bob', 'cy')]\n"
     three += "[getattr(one, 'code', one) for one in await asyncio.gather(*calls, return_exceptions=True)]"
-    notebook = lab.write_notebook(tmp_path / "expiry.ipynb", [three, "6 * 7"])
+    notebook = lab.write_notebook(tmp_path / "expiry.ipynb", [three, "6 * 7", "await host.mail.send(to='di')"])
     async with jupyterlab.opened(notebook, f"handlers = [{TOOLS!r}]\napproval.expires_s = 8") as page:
         output = await lab.run(page, cell(page, 0))
         for name, answer in (("ada", "y"), ("bob", "n")):
@@ -73,3 +74,6 @@ async def test_approvals_at_once_get_a_box_each_and_one_that_expires_blocks_noth
         await expect(await lab.run(page, cell(page, 1))).to_contain_text("42")
         await lab.keep(page, "expired")
         assert "KeyboardEvent" not in await lab.saved(page, notebook, "approval_expired")
+        await expect(output := await lab.run(page, cell(page, 2))).to_contain_text("to = 'di'")
+        await page.locator("[data-command='notebook:interrupt-kernel']").first.click()
+        await expect(output).to_contain_text(re.compile(r"\(no longer asked\)\s*Stopped\."))
