@@ -16,7 +16,7 @@ from hostbridge_protocol.client.rlm import ask as ask_agent
 from hostbridge_protocol.envelopes import Envelope
 from hostbridge_protocol.errors import HostError
 from hostbridge_protocol.runs import RunResponse
-from hostbridge_protocol.text import plain
+from hostbridge_protocol.text import one_line, plain
 from hostbridge_protocol.views.runs import run_bundle
 from hostbridge_protocol.views.table import table_bundle
 
@@ -96,8 +96,9 @@ class HostMagics(Magics):
     @line_magic
     def host(self, line: str) -> None:
         """Show what this session offers, and its usage so far. `%host rlm` shows only matching types."""
+        status = self._request("host.status")  # first: it is answered in spite of a mistake, and has the warnings
         types = {name: entry for name, entry in self._request("host.describe")["types"].items() if line.strip() in name}
-        display(table_bundle(types, self._request("host.status")), raw=True)
+        display(table_bundle(types, status), raw=True)
 
     @line_magic
     def reload_skills(self, line: str) -> None:
@@ -106,6 +107,7 @@ class HostMagics(Magics):
         self._api.skills.install(reply["skills"])
         for problem in (*reply["problems"], *self._api.skills.reload(self.shell.user_ns)):
             print(plain(problem), file=sys.stderr)
+        print(f"Handlers: {one_line(', '.join(reply['handlers']), 400) or 'none'}")
         print(f"Skills: {', '.join(skill['name'] for skill in reply['skills']) or 'none'}")
 
     def _variable(self, name: str) -> Any:

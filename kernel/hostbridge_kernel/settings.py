@@ -80,5 +80,5 @@ class LateSkills:
         if path is not None or frame is None or frame.f_globals is not self._shell.user_global_ns:
             return None
         with contextlib.suppress(HostError):
-            self._api.client.host_request_sync("host.status")  # any request has the host look at the file
+            self._api.client.host_request_sync("host.describe")  # any request has the host look at the file
         return self._api.skills.find_spec(name, None)

@@ -18,6 +18,15 @@ pytestmark = pytest.mark.slow
 
 HANDLERS = f"handlers = [{TOOLS!r}]\n"
 ADD = "await host.math.add(a=1)"
+RATES = """
+import asyncio, os
+from hostbridge import handler
+@handler("rate", effect="pure")
+async def rate(until: str = "."):
+    while not os.path.exists(until):
+        await asyncio.sleep(0.01)
+    return RATE
+"""
 
 
 class Project:
@@ -117,6 +126,46 @@ async def test_a_mistake_is_named_and_changes_nothing_until_it_is_mended(project
     assert named in status
     project.file.write_text(HANDLERS)
     assert await project.run(ADD, "y") == "1"
+
+
+async def test_a_warning_is_given_once_by_the_cell_that_applies_the_file(project):
+    for cell, grant in (("%%sandbox\n1", "math.ad"), (ADD, "math.addd"), ("%host math", "maths.add")):
+        project.file.write_text(f"{HANDLERS}sandbox.grants = [{grant!r}]")
+        assert (await project.run(cell, ["y"])).count(f'"{grant}", which matches no handler') == 1
+
+
+async def test_the_person_and_not_the_guest_is_told_why_a_run_lacks_a_handler(project):
+    project.file.write_text(f"{HANDLERS}sandbox.grants = ['math.add']  # declined")
+    for answers in (["n"], []):
+        assert (await project.run(f"%%sandbox -r response\n{ADD}", answers)).count("run %trust") == 1
+    assert "hostbridge.toml" not in await project.run("response.to_dict()")
+    assert "%trust" not in await project.run("%%sandbox\n1")
+    project.server.script = lambda asked: Say(code=f"finish(str(await host.sandbox.run(code={ADD!r})))")
+    said = await project.run("%model openai-chat:scripted\nprint(await rlm.ask('Try.'))")
+    assert "not available" in said
+    assert "%trust" not in said
+
+
+async def test_a_saved_handler_file_is_used_by_the_next_cell_and_breaks_no_call(project):
+    def save(rate):
+        (project.folder / "rates.py").write_text(RATES.replace("RATE", rate))
+
+    project.file.write_text("handlers = ['rates.py']\nsandbox.grants = ['rate']")
+    missing = await project.run("await host.rate()", ["y"])
+    assert (missing.count("rates.py"), missing.count("pathlib")) == (1, 0)
+    save("nope")
+    assert "NameError" in await project.run("%%sandbox\nawait host.rate()")
+    save("1.25")
+    assert "1.25" in await project.run("%%sandbox\nawait host.rate()")
+    await project.run("waiting = asyncio.create_task(host.rate(until='go')); await host.rate()")
+    save("2.25")
+    assert await project.run("new = await host.rate(); open('go', 'w').close(); await waiting, new") == "(1.25, 2.25)"
+    save("2 +")
+    assert "SyntaxError" in await project.run("await host.rate()")
+    save("__import__('late').VALUE")
+    for number in "34":
+        (project.folder / "late.py").write_text(f"VALUE = {number}")
+        assert await project.run("await host.rate()") == number
 
 
 async def test_importing_a_skill_of_a_file_that_is_not_in_force_asks_for_it(project):
@@ -264,6 +313,23 @@ async def test_a_model_and_its_key_are_given_from_a_cell_and_the_key_leaves_no_c
     assert {"history.sqlite"} < {file.name for file in files}
     assert any(b"Hello." in file.read_bytes() for file in files)
     assert [file for file in files if key.encode() in file.read_bytes() or b"mistyped" in file.read_bytes()] == []
+
+
+async def test_a_model_that_is_named_again_without_its_provider_loses_it(open_session, server):
+    session, models = await open_session(), []
+    for name in ("ollama:tiny:8b", "", "tiny-8b"):
+        await value(session, f"%model {name} --base-url {server.url}/v1")
+        settings = (await stored(session, lambda history: history.session(session.id))).settings
+        models.append(settings["models"]["named"]["tiny-8b"]["model"])
+    assert models == ["ollama:tiny:8b", "ollama:tiny:8b", "openai-chat:tiny:8b"]
+
+
+async def test_a_session_says_that_a_file_which_its_cells_wrote_needs_trust(guest, open_session, tmp_path, monkeypatch):
+    monkeypatch.delenv("HOSTBRIDGE_CONFIG", raising=False)
+    session = await open_session(cwd=tmp_path)
+    await value(session, f"%%writefile hostbridge.toml\n{HANDLERS}")
+    for cell in (ADD, f"%%sandbox\n{ADD}"):
+        assert f"hostbridge trust {tmp_path}/hostbridge.toml" in (await session.execute(cell)).transcript()
 
 
 async def test_a_session_takes_a_model_from_a_cell_and_records_it_for_a_resume(open_session, server):

@@ -90,6 +90,15 @@ async def test_no_skill_shadows_a_module_and_each_has_its_own_siblings(open_sess
     assert found == ("message_from_string", "raises", "email..", "pytest..", "3d-print..")
 
 
+async def test_reload_names_a_conversation_that_lacks_a_new_skill(open_session, tmp_path):
+    (folder := tmp_path / "later").mkdir()
+    session = await open_session(skills=[folder], model=obedient())
+    await value(session, "await host.chat.open(name='chat')")
+    assert "conversation" not in (await session.execute("%reload_skills")).transcript()
+    write(folder, {"shout/SKILL.md": "---\nname: shout\ndescription: Shouts.\n---\n"})
+    assert "lacks the present shout; `%%chat --new`" in (await session.execute("%reload_skills")).transcript()
+
+
 @pytest.mark.slow
 async def test_reload_renews_all_of_a_skill_or_says_what_it_could_not(open_session, skills):
     main = "from words import WORD\nclass Box: ...\ndef run(): return WORD\n"

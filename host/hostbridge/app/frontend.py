@@ -50,7 +50,7 @@ async def serve(lifeline: socket.socket) -> None:
         def greeting() -> dict[str, Any]:
             return {"skills": host.skills.index(with_folders=True), "keys": host.key_variables, "follows_file": True}
 
-        port = PersonPort(Gate(host.broker, host.settings), host.here)
+        port = PersonPort(Gate(host.broker, host.settings, host.edits, host.problems, follows=True), host.here)
         bridge = Bridge(values.loads(details.text), port, {**greeting(), "if_vacant": True})
         bridge.on_answer, asker.tell, host.settings.ask = asker.hear, bridge.tell, asker.ask
         host.events.listen(SettingsChanged, lambda _: bridge.tell(envelopes.event("greeting", greeting())))

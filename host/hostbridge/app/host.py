@@ -65,6 +65,7 @@ from ..store.recorder import Recorder
 from ..store.store import Store, new_session_id
 from ..util import paths, secrets
 from ..util.tasks import close_all
+from .edits import Edits
 from .own import Own
 from .places import Places
 
@@ -168,6 +169,7 @@ class Host:
         self._always = list(self._families(prompts))
         self._features: dict[str, Family] = {}
         self._offer()
+        self.edits = Edits(self.own, config)
         self._spans: Spans | None = None
         self._trace()
 
@@ -217,7 +219,7 @@ class Host:
             if not grant.startswith("mcp.") and not any(granted(name, [grant]) for name in names)
         ]
         reported = (problem for family in self.families for problem in family.problems())
-        return [*reported, *idle, *self.catalog.problems()]
+        return [*reported, *self.edits.problems(), *idle, *self.catalog.problems()]
 
     def _trace(self) -> None:
         if self._spans is None and self.config.telemetry.spans != "off":
@@ -253,7 +255,7 @@ class Host:
         )
         yield Tools(agents, self.toolboxes)
         yield RuntimeNeeds(agents, self.contexts)
-        yield Runs(agents, self.sandboxes, config.agents)
+        yield Runs(agents, self.sandboxes, config.agents, self.settings.hint_for)
         yield Housekeeping(agents, self.skills, self._status, self._reload)
         yield SkillFiles(agents, self.skills, prompts)
         yield self.own.among(agents)
@@ -302,6 +304,7 @@ class Host:
             self._offer()
             raise
         self._note_keys()
+        self.edits.note_grants()
         self.catalog.configure(new_default=config.model != last.model)
         self.models.configure(config)
         self.briefings.prompts.configure(config.agents.templates)

@@ -11,7 +11,7 @@ from hostbridge_protocol.errors import HostError
 
 from ..agents.agent import Agent
 from ..agents.family import Family
-from ..broker import loading
+from ..broker import loading, watching
 from ..broker.handler import Handler, collect
 from ..broker.table import Table
 from ..config import Config, ConfigError, mcp
@@ -33,7 +33,9 @@ class Own(Family):
         self._skills = skills
         self._schemas = schemas
         self._mcp: McpServers | None = None
-        self.table = Table(collect([*self._named, *self._given]))
+        self.watch = watching.Watch()
+        self.table = Table({})
+        self._collect(self._named, again=False)
         self._read(config)
 
     def among(self, agents: Mapping[str, Agent]) -> "Own":
@@ -61,8 +63,7 @@ class Own(Family):
         If a handler file is broken this raises ConfigError, and nothing has changed.
         """
         if again or config.handlers != self._named:
-            self.table.update(own=collect([*config.handlers, *self._given], reload=again))
-            self._named = list(config.handlers)
+            self._collect(config.handlers, again)
         self._read(config)
         if self._servers or self._mcp:
             await self._servers_family().follow(self._servers, retry=again)
@@ -76,13 +77,25 @@ class Own(Family):
         except ConfigError as error:
             raise HostError(f"nothing was reloaded: {error}", "config_error") from None
         agents = [agent for agent in self.agents.values() if agent.spec and not agent.deleted]
-        behind = [one for one in agents if one.converses and one.spec and not self._skills.is_current(one.spec.skills)]
-        busy = sum(1 for agent in agents if agent.life)
+        behind = {one.name: self._skills.newer(one.spec.skills) for one in agents if one.converses and one.spec}
         return [
             *loading.not_taken(self.handler_files()),
-            *(f"the conversation {one.name} keeps the skills that it began with; start a new one" for one in behind),
-            *[f"agents that are at work ({busy:,}) keep the handlers and skills that they began with"] * bool(busy),
+            *(
+                f"the conversation {name} keeps the skills that it began with, and so lacks the present "
+                f"{', '.join(newer)}; `%%chat --new` begins another"
+                for name, newer in behind.items()
+                if newer
+            ),
+            *self._at_work("handlers and skills"),
         ]
+
+    def reload_handlers(self) -> list[str]:
+        """Take the edits to handler files alone, or raise ConfigError. Returns what that does not reach."""
+        files = set(self.handler_files())
+        self._collect(self._named, again=True)
+        if set(self.handler_files()) != files:
+            self._load_skills(self._config)
+        return self._at_work("handlers")
 
     def digest(self) -> bytes:
         """Of the handlers that agents have."""
@@ -97,6 +110,16 @@ class Own(Family):
         files = {getattr(getattr(function, "__code__", None), "co_filename", "") for function in functions}
         return [Path(file) for file in {*files, *map(str, [*self._named, *self._given])} if file.endswith(".py")]
 
+    def _collect(self, named: Iterable[str], again: bool) -> None:
+        since = watching.mark()
+        self.table.update(own=collect([*named, *self._given], reload=again))
+        self._named = list(named)
+        self.watch.loaded(since, loading.imported())
+
+    def _at_work(self, kept: str) -> list[str]:
+        busy = sum(1 for agent in self.agents.values() if agent.spec and agent.life and not agent.deleted)
+        return [f"agents that are at work ({busy:,}) keep the {kept} that they began with"] * bool(busy)
+
     def _read(self, config: Config) -> None:
         servers, self._unread = mcp.read(config.mcp_config)
         self._servers = {name: one for name, one in (servers | config.mcp).items() if not one.disabled}
@@ -105,6 +128,9 @@ class Own(Family):
             *mcp.files_of(config.mcp_config),
             *(folder / Path(str(file).replace("${workspaceFolder}", ".")).expanduser() for folder, file in env_files),
         ]
+        self._load_skills(config)
+
+    def _load_skills(self, config: Config) -> None:
         self._skills.load(config.skills, [*self.handler_files(), *self.secret_files])
 
     def _servers_family(self) -> "McpServers":

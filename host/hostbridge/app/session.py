@@ -28,6 +28,7 @@ from ..store.database import Database
 from ..store.history import History
 from ..util.threads import in_thread
 from .agent import SessionChild, SessionClient
+from .gate import Gate
 from .host import Host, Resumed
 from .sandbox import Sandbox
 
@@ -109,8 +110,9 @@ class Session:
         if self._made is None and self._resume is not None:
             self._made = self._make_host(await in_thread(partial(_look_up, self._resume)))
         host = self._host
+        gate = partial(Gate, settings=host.settings, edits=host.edits, problems=host.problems, follows=False)
         self._runner = CellRunner(
-            partial(self._new_runtime, host.kernel_template, host.folder, host.key_variables, host.here),
+            partial(self._new_runtime, host.kernel_template, host.folder, host.key_variables, host.here, gate),
             host.broker,
             lambda: RuntimeSpec(skills=host.skills.index(with_folders=True)),
         )

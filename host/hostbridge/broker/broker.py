@@ -276,6 +276,8 @@ class Broker:
             self.events.publish(
                 CallDispatching(caller.agent_id, caller.run_id, call.receipt, call.writes, context.payer)
             )
+            if call.writes and not caller.is_person:
+                self._table.note_lent(entry)
             if call.writes and self._commit:
                 await self._commit()
             if entry.timeout_s is not None:

@@ -4,11 +4,14 @@ import contextlib
 import functools
 import importlib
 import importlib.machinery
+import importlib.util
+import linecache
 import os
 import site
 import sys
 import sysconfig
 import time
+import traceback
 import types
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -20,24 +23,20 @@ from hostbridge_protocol.text import clip
 
 from ..config import ConfigError
 from . import printing
+from .watching import Source
 
 _OURS = ("hostbridge", "hostbridge_protocol", "hostbridge_kernel")
 _OF_A_FILE = "hostbridge_handlers:"
+_SOURCE = "__hostbridge_source__"
 
 
 class _Loader(importlib.machinery.SourceFileLoader):
-    source = b""
+    source: Source | None = None
 
     def get_code(self, fullname: str) -> types.CodeType:
         # Never from cached bytecode, which misses an edit made within the same second.
-        self.source = self.get_data(self.path)
-        return compile(self.source, self.path, "exec", dont_inherit=True)
-
-    def is_stale(self) -> bool:
-        try:
-            return self.get_data(self.path) != self.source
-        except OSError:
-            return True
+        self.source = Source(self.path)
+        return compile(self.source.data, self.path, "exec", dont_inherit=True)
 
 
 class _Finder:
@@ -74,6 +73,8 @@ def load(name: str, again: bool) -> types.ModuleType:
         with printing.holding():
             return _load_file(Path(name).absolute()) if name.endswith(".py") else _load_module(name, again)
     except (Exception, SystemExit) as error:
+        if isinstance(error, OSError) and error.filename == str(Path(name).absolute()):
+            raise ConfigError(f"cannot load the handlers in {name}: {error.strerror}") from None
         why = f"it calls sys.exit({error.code!r})" if isinstance(error, SystemExit) else describe(error)
         raise ConfigError(f"cannot load the handlers in {name}: {why}{authors_lines(error)}") from error
     finally:
@@ -84,7 +85,7 @@ def load(name: str, again: bool) -> types.ModuleType:
 def edits_taken() -> Iterator[None]:
     """Around a load. If one of the author's modules has changed, all go: any may hold a name of another's."""
     before = {name: module for name, module in sys.modules.copy().items() if _loader_of(module)}
-    if any(loader and loader.is_stale() for loader in map(_loader_of, before.values())):
+    if any(source.has_changed() for source in imported()):
         _forget(before)
     try:
         yield
@@ -93,6 +94,11 @@ def edits_taken() -> Iterator[None]:
             _forget(name for name, module in sys.modules.copy().items() if _loader_of(module))
             sys.modules.update(before)
         raise
+
+
+def imported() -> list[Source]:
+    """Of the modules of authors that this process has."""
+    return [loader.source for loader in map(_loader_of, sys.modules.copy().values()) if loader and loader.source]
 
 
 def not_taken(handler_files: Iterable[Path]) -> list[str]:
@@ -115,11 +121,29 @@ def authors_lines(error: BaseException) -> str:
     def name_of(file: str) -> str | None:
         return file if _is_an_authors(file) and not file.startswith((*ours, "<")) else None
 
-    summary = tracebacks.own_frames(error, name_of)
+    with _lines_as_loaded(error):
+        summary = tracebacks.own_frames(error, name_of)
     if not summary.stack and not isinstance(error, SyntaxError):  # a handler that is installed
         summary = tracebacks.own_frames(error, lambda file: None if file.startswith((*ours, "<")) else file)
     has_place = summary.stack or isinstance(error, SyntaxError)
     return "\n" + clip("".join(summary.format()).rstrip(), 8000) if has_place else ""
+
+
+@contextlib.contextmanager
+def _lines_as_loaded(error: BaseException) -> Iterator[None]:
+    """A traceback reads its lines from the file, which may have been edited since."""
+    spaces = (frame.f_globals for frame, _ in traceback.walk_tb(error.__traceback__))
+    found = (space.get(_SOURCE) or getattr(space.get("__loader__"), "source", None) for space in spaces)
+    sources = {source.path: source.data for source in found if isinstance(source, Source)}
+    for path, data in sources.items():
+        with contextlib.suppress(SyntaxError, UnicodeError):  # then that is the error
+            lines = [f"{line}\n" for line in importlib.util.decode_source(data).split("\n")]
+            linecache.cache[path] = len(data), None, lines, path  # with no time, it is not compared with the file
+    try:
+        yield
+    finally:
+        for path in sources:
+            linecache.cache.pop(path, None)
 
 
 def _load_file(path: Path) -> types.ModuleType:
@@ -133,14 +157,18 @@ def _load_file(path: Path) -> types.ModuleType:
     _forget(name for name, module in sys.modules.copy().items() if _has_a_namesake(name, module, path.parent))
     module = sys.modules[f"{_OF_A_FILE}{path}"] = types.ModuleType(f"{_OF_A_FILE}{path}")
     module.__file__ = str(path)
-    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    source = vars(module)[_SOURCE] = Source(str(path))
+    exec(compile(source.data, path, "exec", dont_inherit=True), vars(module))
     return module
 
 
 def _load_module(name: str, again: bool) -> types.ModuleType:
     if again:  # not importlib.reload, after which a deleted function would still be there
         sys.modules.pop(name, None)
-    return importlib.import_module(name)
+    module = importlib.import_module(name)
+    if not _loader_of(module) and (file := str(vars(module).get("__file__"))).endswith(".py") and os.path.isfile(file):
+        vars(module)[_SOURCE] = Source(file)  # an installed one is watched too
+    return module
 
 
 def _has_a_namesake(name: str, module: object, folder: Path) -> bool:

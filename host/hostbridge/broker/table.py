@@ -19,7 +19,13 @@ class Table:
         self.guidance: Mapping[str, str] = {}
         self.absences: Mapping[str, str] = {}
         self.failures: dict[str, str] = {}  # where each handler last raised for a caller who is not told that
+        self.lent_writers: set[str] = set()  # through which an agent or a Run may have changed the person's files
         self.hint = ""  # for the person: why a handler that they expect may be missing
+
+    def note_lent(self, entry: Handler) -> None:
+        """An agent or a Run has it. Of the built-in handlers, only those of MCP can write where the caller says."""
+        if entry.writes and (entry.name not in self.built_in or entry.name.startswith("mcp.")):
+            self.lent_writers.add(entry.name)
 
     def update(
         self,

@@ -89,7 +89,7 @@ def build(search: Search, found: Found) -> Loaded:
     except ConfigError:
         _validated(before_overrides, "a HOSTBRIDGE_* variable")  # each file was valid by itself
         raise
-    return Loaded(config, [path.absolute() for path in (file, base) if path], _hint(search.local, found), search, found)
+    return Loaded(config, [path.absolute() for path in (file, base) if path], hint(search.local, found), search, found)
 
 
 def check(file: Path, data: bytes) -> Config:
@@ -110,7 +110,7 @@ def _validated(settings: Mapping[str, Any], origin: str) -> Config:
     return validated(Config, settings, origin) if settings else Config.model_construct()
 
 
-def _hint(local: Path, found: Found) -> str:
+def hint(local: Path, found: Found) -> str:
     if found.untrusted is None:
         return ""
     file = local.absolute()

@@ -2,10 +2,11 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from hostbridge_protocol.envelopes import PRINTED
 from hostbridge_protocol.errors import HostError
 from hostbridge_protocol.runs import RunResponse
 
@@ -68,8 +69,15 @@ class _OpenRun:
 
 
 class Runs(Family):
-    def __init__(self, agents: Mapping[str, Agent], sandboxes: Sandboxes, config: AgentsConfig) -> None:
+    def __init__(
+        self,
+        agents: Mapping[str, Agent],
+        sandboxes: Sandboxes,
+        config: AgentsConfig,
+        hint_for: Callable[[str | None], str],
+    ) -> None:
         super().__init__(agents)
+        self._hint_for = hint_for
         self._sandboxes = sandboxes
         self._config = config
         self._open: dict[tuple[str | None, str], _OpenRun] = {}
@@ -86,7 +94,7 @@ class Runs(Family):
         return [replace(entry, audience="cells") for entry in entries]  # a Run starts no Runs
 
     async def run(self, payload: dict[str, Any], ctx: Context) -> dict[str, Any]:
-        return _as_told(await self._sandboxes.run(payload, self._caller(ctx)), ctx)
+        return self._reply(await self._sandboxes.run(payload, self._caller(ctx)), ctx)
 
     async def open(self, payload: dict[str, Any], ctx: Context) -> str:
         if sum(owner == ctx.agent_id for owner, _ in self._open) >= _MOST_OPEN:
@@ -112,7 +120,7 @@ class Runs(Family):
         run = self._find(handle, ctx)
         del self._open[ctx.agent_id, handle]
         await run.take(None, ctx)
-        return _as_told(await run.task, ctx)
+        return self._reply(await run.task, ctx)
 
     @handler("sandbox.prepare", effect="pure", timeout_s=None)
     async def prepare(self, code: str, ctx: Context, inputs: Any = None) -> str:
@@ -123,6 +131,13 @@ class Runs(Family):
     async def release(self, image: str) -> None:
         """Drop a prepared image."""
         self._sandboxes.images.release(image)
+
+    def _reply(self, response: RunResponse, ctx: Context) -> dict[str, Any]:
+        """The hint has the host's paths, so it goes to the person's cell and never through the guest."""
+        is_lacking = any(receipt.code in ("not_available", "denied") for receipt in response.receipts)
+        if is_lacking and ctx.caller.is_person and (hint := self._hint_for(ctx.cell_id)):
+            ctx.emit(PRINTED, name="stderr", text=f"{hint}\n")
+        return _as_told(response, ctx)
 
     def _find(self, handle: str, ctx: Context) -> _OpenRun:
         if (ctx.agent_id, handle) not in self._open:

@@ -35,5 +35,6 @@ class Housekeeping(Family):
     @handler("host.reload", effect="workspace_read", audience="person")
     async def reload(self) -> dict[str, Any]:
         """Read the skills, the handler files and the files of MCP servers again. `%reload_skills` calls this."""
-        left = await self._reload()
-        return {"skills": self._skills.index(with_folders=True), "problems": self._status()["problems"] + left}
+        left, status = await self._reload(), self._status()
+        skills = self._skills.index(with_folders=True)
+        return {"skills": skills, "handlers": status["own_handlers"], "problems": status["problems"] + left}

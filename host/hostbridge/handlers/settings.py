@@ -50,15 +50,32 @@ class Settings(Family):
         self._catalog = catalog
         self._apply = apply
         self._on_hint = on_hint
+        self._hint = loaded.hint
         self._chosen: dict[str, Any] = {}  # by `%model`; it lies over every other layer
         self._files_model = loaded.config.model
         self._variables: dict[str, str] = {}  # where each provider has said that it looks for its key
         self._declined: bytes | None = None
         self._mistake = ""
+        self._hinted: str | None = None  # the cell that was last told
         self._turn = asyncio.Lock()
 
     def problems(self) -> list[str]:
         return list(filter(None, [self._mistake, self.loaded.hint]))
+
+    def hint_for(self, cell_id: str | None) -> str:
+        """Why an expected setting may be missing, unless this cell has just been told."""
+        is_told, self._hinted = cell_id == self._hinted, cell_id
+        return "" if is_told else self._hint
+
+    def note_an_edit(self) -> None:
+        """Where the file is not followed, have the errors that it may explain say that it has changed."""
+        with contextlib.suppress(ConfigError):
+            if (found := self._find()) == self.loaded.found:
+                self._tell(self.loaded.hint)
+            elif found.untrusted is not None:
+                self._tell(f"{sources.hint(self.loaded.search.local, found)} Then start again.")
+            elif found.file:
+                self._tell(f"{found.file.absolute()} has changed since the start; start again, or run %trust.")
 
     def are_current(self) -> bool:
         """Whether `follow` would have nothing to do."""
@@ -105,6 +122,10 @@ class Settings(Family):
             self.loaded, self._chosen = loaded, chosen
             return str(chosen["model"])
 
+    def _tell(self, hint: str) -> None:
+        self._hint = hint
+        self._on_hint(hint)
+
     def _find(self) -> Found:
         found, last = sources.find(self.loaded.search), self.loaded.found
         if found.untrusted is not None and last and last.file == self.loaded.search.local:
@@ -127,7 +148,7 @@ class Settings(Family):
         is_applied = last is not None and (last.file, last.data) == (found.file, found.data)
         notes = [] if is_applied else await self._apply(loaded)
         self.loaded, self._chosen, self._files_model = loaded, chosen, files_model
-        self._on_hint(loaded.hint)
+        self._tell(loaded.hint)
         return [*filter(None, [loaded.hint]), *notes]
 
     def _build(self, found: Found, chosen: dict[str, Any]) -> Loaded:
@@ -139,10 +160,12 @@ class Settings(Family):
 
     def _layer(self, name: str | None, base_url: str | None, key: bool) -> dict[str, Any]:
         named: dict[str, Any] = dict(self._chosen.get("models", {}).get("named", {}))
-        if name is None:
-            name = self._catalog.choose(None)
+        is_typed, name = name is not None, self._catalog.choose(None) if name is None else name
         if base_url:
             model = self._catalog.settings(name).model
+            if is_typed and name in named:  # the provider of an earlier `%model` does not stick to the name
+                in_file = self._build(self.loaded.found or Found(), {}).config.models.named.get(name)
+                model = in_file.model if in_file else f"openai-chat:{model.partition(':')[2]}"
             model = model if _SPEAKS_TO_SERVERS.match(model) else f"openai-chat:{model}"
             name = name if name in self.loaded.config.models.named else model.partition(":")[2].replace(":", "-")
             named[name] = {"model": model, "base_url": base_url, "api_key_env": None}  # no key was meant for it yet

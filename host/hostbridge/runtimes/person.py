@@ -1,6 +1,7 @@
 """The person's own kernel, where the host starts it. It is not confined."""
 
 import os
+from collections.abc import Callable
 
 from hostbridge_protocol.envelopes import Envelope
 from hostbridge_protocol.environment import without_keys
@@ -19,8 +20,14 @@ class PersonRuntime:
     whole_output = False  # else the kernel sends only the beginning and the end of a flood
 
     def __init__(
-        self, template: ForkTemplate, folder: str, key_variables: list[str], here: dict[str, HereRuntime]
+        self,
+        template: ForkTemplate,
+        folder: str,
+        key_variables: list[str],
+        here: dict[str, HereRuntime],
+        gate: Callable[[Port], Port],
     ) -> None:
+        self._gate = gate
         self._here = here
         environment = without_keys(os.environ, key_variables)
         self._kernel = Kernel(template, {"env": environment, "cwd": folder, "whole_output": self.whole_output})
@@ -31,7 +38,7 @@ class PersonRuntime:
 
     async def start(self, port: Port, spec: RuntimeSpec) -> None:
         await self._kernel.launch()
-        await self._kernel.attach(PersonPort(port, self._here), {"skills": spec.skills})
+        await self._kernel.attach(PersonPort(self._gate(port), self._here), {"skills": spec.skills})
 
     async def execute(self, code: str, outputs: Collector | None = None) -> Cell:
         return await self._kernel.execute(code, outputs)

@@ -95,10 +95,11 @@ class Skills:
                 folder = session_folder / "skills" / version.sha256
                 self._shelve({name: (folder / name).read_bytes() for name in listing(folder) or ()})
 
-    def is_current(self, versions: Versions) -> bool:
-        """Whether no configured skill has changed since these were taken."""
+    def newer(self, versions: Versions) -> list[str]:
+        """The configured skills that a new agent would get, and that are not among these or have changed since."""
         had = {version.name: version.sha256 for version in versions or ()}
-        return all(self._version(one).sha256 == had[one.name] for one in self._configured if one.name in had)
+        wanted = (one for one in self._configured if one.name in had or not one.only_if_named)
+        return [one.name for one in wanted if self._version(one).sha256 != had.get(one.name)]
 
     def _look_again(self) -> None:
         self.problems = problems = list[str]()
