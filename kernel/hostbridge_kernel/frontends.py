@@ -5,6 +5,8 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
+from hostbridge_protocol.text import one_line, plain
+
 # The answer with which a box closes itself. It never counts as one.
 WITHDRAWN = "(no longer asked)"
 
@@ -69,6 +71,13 @@ class Frontends:
             if queued.replaces(running):
                 running = queued
         return running
+
+    def tell_the_stand_in(self, ended: Frontend, reply: dict[str, Any]) -> None:
+        """Whoever answered for a cell that they cannot see should learn how it ended."""
+        if (other := self.in_place_of(ended)) is not ended and other.stood_in:
+            error = ": ".join(filter(None, [reply.get("ename"), reply.get("evalue")]))
+            how = "with no error" if reply["status"] == "ok" else f"with {one_line(error, 500) or 'an error'}"
+            self.show(other, {"text/plain": plain(f"The earlier cell has ended {how}\n")})
 
     def show(self, frontend: Frontend, bundle: dict[str, str]) -> str:
         """Returns the display's id."""

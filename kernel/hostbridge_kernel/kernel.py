@@ -117,7 +117,7 @@ class HostbridgeKernel(IPythonKernel):
             if self.outputs and not silent:
                 self.outputs.begin(cell.reference["id"], code)
             try:
-                return await super().do_execute(
+                reply = await super().do_execute(
                     code,
                     silent,
                     store_history,
@@ -126,6 +126,9 @@ class HostbridgeKernel(IPythonKernel):
                     cell_meta=cell_meta,
                     cell_id=cell_id,
                 )
+                if cell.frontend:
+                    self.frontends.tell_the_stand_in(cell.frontend, reply)
+                return reply
             finally:
                 self.endings.settle(cell)
                 for stream in (sys.stdout, sys.stderr):

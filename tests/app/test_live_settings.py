@@ -263,7 +263,9 @@ async def test_a_question_moves_to_the_frontend_that_takes_the_place_of_a_lost_o
     client = manager.client(session=Session(key=manager.session.key))
     client.start_channels()
     try:
-        assert (await (new := Frontend(manager, client)).run("done", [answer])) == "1"
+        assert (
+            await (new := Frontend(manager, client)).run("done", [answer])
+        ) == "The earlier cell has ended with no error\n1"
         assert asked in new.prompts[0]
     finally:
         client.stop_channels()

@@ -57,6 +57,7 @@ async def test_an_approval_is_asked_again_after_a_reload(jupyterlab, tmp_path):
         await expect(output).to_contain_text("to = 'bob'")
         await lab.answer(output, "n")
         await expect(output).to_contain_text("'SENT'")
+        await expect(output).to_contain_text('The earlier cell has ended with HostError: "mail.send" needs approval')
 
 
 async def test_approvals_at_once_get_a_box_each_and_one_that_expires_blocks_nothing(jupyterlab, tmp_path):
