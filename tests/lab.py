@@ -122,5 +122,6 @@ async def keep(page, name):
 
 async def saved(page, notebook, text):
     """The notebook's file, once a save has brought `text` into it."""
-    await page.keyboard.press("Control+s")
+    # Not by its shortcut, which is lost if a box that had the focus has just gone.
+    await page.locator('.jp-NotebookPanel [data-command="docmanager:save"]').click()
     return await until(lambda: text in (content := notebook.read_text()) and content)
