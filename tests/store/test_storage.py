@@ -187,6 +187,14 @@ async def test_a_store_of_version_2_opens_whole_and_resumes(home):
 
 
 @pytest.mark.slow
+async def test_a_store_of_version_3_opens_whole_and_resumes_with_its_variables(home):
+    shutil.copytree(FORMATS / "store-3", home)
+    assert everything() == json.loads((FORMATS / "store-3.json").read_text())
+    async with Session(resume="last", model=ScriptedModel(lambda prompt: Code("finish([context, kept])"))) as session:
+        assert await session.resume("Again.") == ["the context", {"size": 11}]
+
+
+@pytest.mark.slow
 async def test_deleting_and_pruning_free_the_space_and_leave_the_rest(home):
     ids = []
     for _ in range(3):
