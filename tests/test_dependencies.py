@@ -49,11 +49,13 @@ def undeclared(imported, extras):
     }
 
 
+@pytest.mark.slow
 def test_every_package_that_the_source_imports_is_declared():
     imported = imports("bridge", "kernel", "host", but=PYTEST_PLUGIN)
     assert undeclared(imported, ["local", "otel", "ray"]) == {}
 
 
+@pytest.mark.slow
 def test_every_package_that_the_tests_import_is_declared():
     helpers = [*ROOT.glob("tests/*.py"), *ROOT.glob("benchmarks/*.py")]
     local = {file.stem for file in helpers} | {file.parent.name for file in ROOT.glob("tests/*/__init__.py")}

@@ -250,6 +250,7 @@ async def test_an_agents_runs_get_the_workspace_only_by_a_grant(open_tree, tmp_p
     assert (files, "/" in capsule) == (["data.txt"], False)
 
 
+@pytest.mark.slow
 async def test_the_prompt_comes_from_the_agents_own_table_and_the_users_templates(open_session, tmp_path):
     model = ScriptedModel(["Done."])
     (tmp_path / "task.j2").write_text("\ufeffPlease: {{ prompt }}\r\n")

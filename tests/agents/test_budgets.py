@@ -91,6 +91,7 @@ async def test_dollars_need_a_price_and_are_never_exceeded(open_session):
     assert 0.005 < session.usage.usd <= 0.01
 
 
+@pytest.mark.slow
 async def test_a_map_shares_one_budget_and_goes_on_under_the_next(open_session):
     session = await open_session(model=stepping(), agents=IN_GUESTS)
     code, _, message = await failure(session, "await rlm.map('steps 2', [1, 2, 3, 4], budget={'calls': 5})")
@@ -103,6 +104,7 @@ async def test_a_map_shares_one_budget_and_goes_on_under_the_next(open_session):
     assert "budget.dollars" in (await failure(session, "await rlm.ask('steps 1', budget={'dollars': 1})"))[2]
 
 
+@pytest.mark.slow
 async def test_what_is_spent_stays_spent_after_a_resume_until_a_new_budget_is_given(open_session):
     session = await open_session(model=chatty(), agents=IN_GUESTS)
     await value(session, "agent = await rlm.agent(budget={'calls': 1}); await agent.send('Say: one')")

@@ -59,6 +59,7 @@ async def test_max_depth_counts_the_levels_below_and_only_narrows(open_session):
         await session.ask("finish(1)", max_depth=3)
 
 
+@pytest.mark.slow
 async def test_sub_model_must_be_allowed_and_holds_for_the_whole_subtree(open_session):
     models = {"allowed": ["other:big"]}
     session = await open_session(model=obedient(), models=models, agents=IN_GUESTS | {"sub_model": "other:big"})
@@ -68,6 +69,7 @@ async def test_sub_model_must_be_allowed_and_holds_for_the_whole_subtree(open_se
     assert (await failure(session, "await rlm.ask('1', sub_model='unknown')"))[0] == "denied"
 
 
+@pytest.mark.slow
 async def test_options_hold_for_later_messages_and_after_a_resume(open_session):
     session = await open_session(model=chatty(), agents=IN_GUESTS)
     await value(session, "agent = await rlm.agent(name='a', instructions='Be brief.', temperature=0.5, max_turns=1)")
@@ -95,6 +97,7 @@ def skill(tmp_path):
     return folder
 
 
+@pytest.mark.slow
 async def test_every_option_reaches_the_agent_through_every_interface(open_session, skill):
     model = ScriptedModel(
         lambda prompt: Code("finish([double(2), await rlm.llm('Hi.')])") if prompt.with_tool else "Hi"

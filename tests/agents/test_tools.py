@@ -110,6 +110,7 @@ async def test_only_the_agent_and_those_that_it_passes_a_tool_to_can_call_it(ope
         assert (await answer(caught(asking), "[]"))[0] == code
 
 
+@pytest.mark.slow
 async def test_the_agent_gets_a_redacted_failure_and_the_author_one_traceback(open_tree):
     session = await open_tree()
     await value(
@@ -156,6 +157,7 @@ tools = [shout, blocking, nested]
     assert (await value(session, f"await child.send({caught('again()')!r})"))[0] == "conflict"
 
 
+@pytest.mark.slow
 async def test_a_tool_runs_while_no_cell_waits_and_while_a_magic_blocks(open_tree):
     session = await open_tree(model := chatty())
     await value(session, "import asyncio\nasync def late(n: int):\n    await asyncio.sleep(0.01)\n    return n + 1")

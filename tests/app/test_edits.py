@@ -58,6 +58,7 @@ async def test_what_an_agent_or_a_run_can_have_written_waits_for_the_person(
         assert await frontend.run("await host.price()") == "2"
 
 
+@pytest.mark.slow
 async def test_a_session_says_that_it_keeps_its_handlers_and_shows_the_lines_that_ran(open_session, tmp_path):
     start = "from hostbridge import handler\n@handler('rate')\ndef rate():\n    return "
     write(tmp_path, {"kept.py": start + "misspelt"})

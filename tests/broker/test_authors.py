@@ -38,6 +38,7 @@ async def block(): time.sleep(600)
 """
 
 
+@pytest.mark.slow
 async def test_a_reload_takes_the_modules_that_a_handler_imports(open_session, tmp_path):
     files = {"rates.py": "from base_rate import RATE", "base_rate.py": "RATE = 1", "taxes/vat.py": "RATE = 1"}
     write(tmp_path, files | {"prices.py": START + ASKS_HELPERS})
@@ -54,6 +55,7 @@ async def test_a_reload_takes_the_modules_that_a_handler_imports(open_session, t
     assert await value(session, "await host.price()") == [5, 4]
 
 
+@pytest.mark.slow
 async def test_a_reload_drops_a_deleted_function_and_says_what_it_cannot_take(open_session, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     first = START + "import the_programs\n@handler('first')\ndef first(): ...\n"
@@ -72,6 +74,7 @@ def test_an_exit_on_import_is_an_error_with_its_line(tmp_path):
         Session([tmp_path / "quits.py"])
 
 
+@pytest.mark.slow
 async def test_only_the_person_is_told_where_a_handler_raised(open_session, tmp_path):
     write(tmp_path, {"sums.py": START + RAISES})
     session = await open_session([tmp_path / "sums.py"], model=obedient(), agents={"grants": ["divide"]})

@@ -40,6 +40,7 @@ async def placed(guest):
 
 @pytest.mark.timeout(500)
 @pytest.mark.skipif(bool(RAY), reason="this is that run")
+@pytest.mark.slow
 async def test_the_same_tests_pass_on_a_ray_cluster_of_two_nodes(guest):
     if not importlib.util.find_spec("ray") or not ray_cluster.is_possible():
         pytest.skip("needs the ray extra, iproute2 and user namespaces")

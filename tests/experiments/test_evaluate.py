@@ -57,6 +57,7 @@ async def test_every_case_meets_every_variant_and_the_report_pairs_them(opened, 
     assert session.usage.calls == 32, again.notes
 
 
+@pytest.mark.slow
 async def test_a_cell_shows_progress_and_then_the_transcripts_of_the_disagreements(guest, open_session):
     session = await open_session(model=ScriptedModel(adder), agents=GUEST)
     cases = [*SUMS[:2], SUMS[3] | {"name": "<script>alert(1)</script>"}]
@@ -178,6 +179,7 @@ async def test_a_trial_cannot_see_or_reach_another(opened):
     assert scores(report, "default") == [1, 1], report.rows
 
 
+@pytest.mark.slow
 async def test_tables_files_and_models_go_through_an_experiment(open_session, tmp_path):
     class Even(BaseModel):
         number: int
@@ -264,6 +266,7 @@ async def test_it_needs_an_open_session():
         await Session().evaluate(SUMS)
 
 
+@pytest.mark.slow
 async def test_each_variant_has_its_own_tools_from_a_program_and_from_a_cell(opened):
     session = await opened(ScriptedModel([Code("finish(combine(*context))")]))
     variants = (
@@ -275,6 +278,7 @@ async def test_each_variant_has_its_own_tools_from_a_program_and_from_a_cell(ope
     assert await value(session, means) == [1, 0.5]
 
 
+@pytest.mark.slow
 async def test_kept_trials_are_not_used_once_a_tool_or_what_it_uses_is_edited(opened):
     session = await opened(ScriptedModel([Code("finish(price(context))")]))
     cases = [
@@ -325,6 +329,7 @@ async def test_a_stop_gives_a_trial_no_further_steps(guest, open_session, tmp_pa
     assert len(model.prompts) == 5  # with the one that was cut off
 
 
+@pytest.mark.slow
 async def test_kept_trials_are_not_used_under_another_prompt_or_other_limits(guest, open_session, tmp_path):
     (tmp_path / "own").mkdir()
     (tmp_path / "own/task.j2").write_text("Do it.")

@@ -65,6 +65,7 @@ async def test_a_persons_goal_counts_tokens_and_survives_a_restart_and_a_resume(
     assert (await value(resumed, "await host.goal.complete()"))["goal"]["status"] == "complete"
 
 
+@pytest.mark.slow
 async def test_an_agent_is_prompted_again_until_its_goal_is_complete(open_session):
     model = in_turn(
         Code("await host.goal.create(objective='Count to two')"), "One.", Code("await host.goal.complete()"), "Two."
@@ -73,6 +74,7 @@ async def test_an_agent_is_prompted_again_until_its_goal_is_complete(open_sessio
     assert "Your goal is not complete: Count to two" in told(model)[2]
 
 
+@pytest.mark.slow
 async def test_a_goal_ends_with_its_token_budget(open_session):
     model = in_turn(Code("await host.goal.create(objective='Never', token_budget=6000)"), *["Not yet."] * 20)
     assert await (await open_session(model=model, kernel=False)).ask("Go.") == "Not yet."

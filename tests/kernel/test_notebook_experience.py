@@ -12,6 +12,7 @@ def html(cell):
     return "".join(output.get("data", {}).get("text/html", "") for output in cell.outputs)
 
 
+@pytest.mark.slow
 async def test_sandbox_magic_takes_variables_streams_output_and_binds_the_result(session):
     await value(session, "numbers = [1, 2]")
     cell = await session.execute(

@@ -22,6 +22,7 @@ finish({
 
 
 @pytest.mark.skipif(bool(confinement.why_not()), reason=str(confinement.why_not()))
+@pytest.mark.slow
 async def test_an_agents_shell_keeps_to_its_scratch_folder(shared_tree):
     assert await shared_tree.ask(PLACES) == {
         "places": [".", ".", ".", ".", ".ipython/profile_default/db"],
@@ -31,6 +32,7 @@ async def test_an_agents_shell_keeps_to_its_scratch_folder(shared_tree):
     }
 
 
+@pytest.mark.slow
 async def test_a_persons_shell_follows_their_profile(tmp_path, monkeypatch):
     (startup := tmp_path / "profile_default" / "startup").mkdir(parents=True)
     (startup / "first.py").write_text("greeting = 'hello'")

@@ -75,6 +75,7 @@ async def test_a_broken_server_is_reported_and_breaks_nothing_else(open_session)
     assert "broken failed" in (await value(session, "await host.mcp.config(server='broken')"))["problem"]
 
 
+@pytest.mark.slow
 async def test_an_agent_needs_a_grant_for_each_tool_and_approval_still_applies(open_session):
     task = """
 outcomes = [[tool['name'] for tool in (await host.mcp.list_tools(server='demo'))['tools']]]

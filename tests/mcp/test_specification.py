@@ -101,6 +101,7 @@ async def test_an_image_and_an_errors_details_arrive(served):
     assert (await failure(served, "await host.mcp.stdio.refuse()"))[2] == 'the tool refuse failed: {"reason": "quota"}'
 
 
+@pytest.mark.slow
 async def test_an_agent_is_told_the_instructions_of_the_servers_that_it_may_use(open_session):
     model, servers = obedient(), {"granted": STDIO, "other": STDIO}
     session = await open_session(model=model, mcp=servers, agents={"grants": ["mcp.granted.open"]}, kernel=False)
@@ -116,6 +117,7 @@ async def test_a_server_that_fails_says_why_and_its_output_is_for_the_person(ser
     assert problem == "the MCP server dying failed: its process has ended"
 
 
+@pytest.mark.slow
 async def test_an_editors_file_works_unchanged_and_a_reload_follows_it(open_session, tmp_path, monkeypatch):
     given = {"DATA_DIR": str(tmp_path / "data"), "API_TOKEN": "token-0123456789", "OPAQUE": "a1b2c3d4e5f6a7b8c9"}
     for name, text in given.items():
@@ -230,6 +232,7 @@ def test_a_bare_python_is_this_one_for_a_module_that_is_installed_here(entry, co
     assert filled(mcp.McpServerConfig(**{"command": "python", **entry}))[0].command == command
 
 
+@pytest.mark.slow
 async def test_tools_that_an_entry_withholds_cannot_be_called(open_session):
     entry = {**STDIO, "includeTools": ["open", "get-user", "chart"], "disabledTools": ["chart"]}
     session = await open_session(mcp={"mcpServers": {"few": entry}})

@@ -45,6 +45,7 @@ async def test_the_ask_command_answers_from_a_real_file():
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="needs the local extra")
+@pytest.mark.slow
 async def test_a_local_model_runs_in_the_host_with_no_key(open_session):
     session = await open_session(model="local:HuggingFaceTB/SmolLM2-135M-Instruct", agents={"max_turns": 1})
     assert "Paris" in await value(session, "await rlm.llm('What is the capital of France? Answer in one sentence.')")

@@ -63,6 +63,7 @@ def test_the_user_has_none_of_roots_powers():
         os.setuid(0)
 
 
+@pytest.mark.slow
 async def test_doctor_passes_with_the_best_runtime_that_there_is(guest):
     code, out, _ = await cli("doctor")
     assert code == 0, out

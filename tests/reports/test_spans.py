@@ -148,6 +148,7 @@ def test_without_the_extra_the_error_names_it(monkeypatch):
         Session(**OTLP)
 
 
+@pytest.mark.slow
 async def test_what_a_cells_tool_asks_of_the_host_lies_below_the_agent_that_called_it(collector):
     model = ScriptedModel(lambda prompt: Code("finish(rate())") if prompt.with_tool else "High.")
     async with Session(model=model, agents={"runtime": "sandbox"}, **OTLP) as session:

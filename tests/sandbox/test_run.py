@@ -131,6 +131,7 @@ def test_a_damaged_artifact_fails_verification(guest, tmp_path, damage):
     assert artifact.verify(copy) is None
 
 
+@pytest.mark.slow
 async def test_only_granted_handlers_can_be_called(session):
     code = """
 codes = []
@@ -177,6 +178,7 @@ calls = [host.rationed() for _ in range(4)] + [host.math.add(a=1) for _ in range
         assert (flood.status, flood.error.code) == ("error", "budget_exceeded")
 
 
+@pytest.mark.slow
 async def test_a_repeated_call_id_is_not_dispatched_again(sandbox):
     code = """
 import time, wit_world
@@ -272,6 +274,7 @@ async def test_a_handlers_exception_is_a_host_error_that_the_guest_can_catch(san
     assert (response.status, response.result, response.effects) == ("ok", ["handler_error", "ambiguous"], "ambiguous")
 
 
+@pytest.mark.slow
 async def test_a_write_that_the_guest_left_behind_is_seen_to_its_end(sandbox):
     code = "import asyncio\nasyncio.create_task(host.slow.write(seconds=0.3))\nawait asyncio.sleep(0.05)"
     response = await sandbox.run(code)
@@ -362,6 +365,7 @@ async def test_closing_the_sandbox_answers_its_runs(guest):
     assert (await running).status == "cancelled"
 
 
+@pytest.mark.slow
 async def test_runs_from_several_threads_and_loops_are_independent(sandbox):
     async def some(base):
         async with Sandbox() as own:

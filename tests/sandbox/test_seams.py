@@ -177,6 +177,7 @@ async def test_a_run_that_an_agent_left_open_ends_with_it_and_frees_its_slot(gue
 
 
 @confined
+@pytest.mark.slow
 async def test_only_the_configuration_enables_native_and_only_a_requirement_selects_it(sandbox):
     assert (await sandbox.run("1", requirements=NATIVE)).status == "unsupported"
     async with Sandbox([tools], native=True) as native:

@@ -58,6 +58,7 @@ finish([text, ran, sorted(os.listdir(folder)), open(folder + "/assets/logo.bin",
     assert sent == sorted(files.keys() - {"evals/evals.json"})
 
 
+@pytest.mark.slow
 async def test_two_versions_work_at_once_and_an_edit_reaches_the_next_call(open_session, folders):
     session = await open_session(model=obedient(), cwd=folders)
     both = f"import asyncio, pathlib\nawait asyncio.gather(*(rlm.ask({GREET!r}, skills=[one]) for one in {{}}))"
@@ -71,6 +72,7 @@ async def test_two_versions_work_at_once_and_an_edit_reaches_the_next_call(open_
     assert unedited == two
 
 
+@pytest.mark.slow
 async def test_children_inherit_and_an_agent_can_only_narrow(open_session, folders):
     model = obedient()
     session = await open_session(model=model, skills=[folders / "v1", folders / "other"], kernel=False)
@@ -87,6 +89,7 @@ finish([codes, await rlm.ask({GREET!r})])"""
     assert await session.ask(task, skills=[folders / "v2"]) == [["not_found", "denied"], ["two", "two"]]
 
 
+@pytest.mark.slow
 async def test_a_skill_that_no_model_may_pick_is_given_only_by_name(open_session, folders):
     write(folders / "v1", {"SKILL.md": front("greet", "Greets.\ndisable-model-invocation: true")})
     session = await open_session(model=obedient(), kernel=False, skills=[folders / "v1", folders / "other"])

@@ -44,6 +44,7 @@ def test_any_other_path_stays(text):
     assert placed(text, "HERE", PLACES) == text
 
 
+@pytest.mark.slow
 async def test_an_agent_follows_a_path_into_another_skill(open_session, tmp_path):
     files = {
         "skills/audit/SKILL.md": front("audit") + "Follow .claude/skills/house-style/rules.md",

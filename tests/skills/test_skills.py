@@ -47,6 +47,7 @@ async def test_a_skill_is_importable_and_callable_in_every_runtime(open_session,
     assert await session.ask("finish(await host.skills.read(name='prose'))") == "The long instructions."
 
 
+@pytest.mark.slow
 async def test_hidden_files_and_links_stay_in_the_host(open_session, skills, tmp_path):
     (tmp_path / "secret").write_text("x")
     (skills / "set-goal" / "link").symlink_to(tmp_path / "secret")
@@ -55,6 +56,7 @@ async def test_hidden_files_and_links_stay_in_the_host(open_session, skills, tmp
         assert (await failure(session, f"await host.skills.read(name='set-goal', file={name!r})"))[0] == "not_found"
 
 
+@pytest.mark.slow
 async def test_a_broken_skill_is_reported_and_breaks_nothing_else(open_session, skills):
     left_out = {
         "bare": ("No front matter.", "must begin with"),
@@ -90,6 +92,7 @@ async def test_no_skill_shadows_a_module_and_each_has_its_own_siblings(open_sess
     assert found == ("message_from_string", "raises", "email..", "pytest..", "3d-print..")
 
 
+@pytest.mark.slow
 async def test_reload_names_a_conversation_that_lacks_a_new_skill(open_session, tmp_path):
     (folder := tmp_path / "later").mkdir()
     session = await open_session(skills=[folder], model=obedient())
