@@ -23,6 +23,7 @@ from .manager import START_S, KernelManager
 ESCALATION = ((signal.SIGINT, 2.0), (signal.SIGTERM, 1.0), (signal.SIGKILL, 5.0))
 _STRAGGLER_S = 3.0
 _LARGEST_OUTPUT = 64 << 20
+_NUDGES, _NUDGE_S = 5, 2
 
 
 class _Execution:
@@ -62,6 +63,11 @@ class Kernel:
         self.child.exited.add_done_callback(self._on_exit)
         self._channels["shell"] = Channel(provisioner.info, "shell", self._on_shell)
         self._channels["iopub"] = Channel(provisioner.info, "iopub", self._on_iopub)
+        for _ in range(_NUDGES):
+            await _within(self._subscribed, _NUDGE_S)
+            if self._subscribed.is_set() or not self.alive:
+                break
+            self._channels["shell"].send("kernel_info_request", b"{}")  # its status stands in for a missed welcome
         await self._until(self._subscribed)
 
     async def attach(self, port: Port, greeting: Mapping[str, Any]) -> None:
